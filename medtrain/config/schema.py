@@ -1,0 +1,170 @@
+"""Every setting, with its type, default, limits and meaning. `docs/configuration.md` is checked against this file."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+Component = dict[str, Any]
+"""A `_target_` and the arguments to call it with."""
+
+COMPONENT_GROUPS = ("model", "loss", "objective", "optimizer", "scheduler", "transforms")
+NAMED_COMPONENTS = ("metrics", "handlers")
+ANATOMICAL_AXES = ("left-right", "posterior-anterior", "inferior-superior")
+"""The array axes of a preprocessed volume, in order."""
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    choices: Sequence[str] | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    length: int | None = None,
+    kind: str | None = None,
+    free: bool = False,
+) -> Any:
+    """A field with its limits. `kind` is "path" or "duration"; a `free` setting may change when a run resumes."""
+    limits = {"choices": choices, "least": least, "above": above, "most": most, "length": length}
+    metadata = {"doc": doc, "kind": kind, "free": free, **limits}
+    if isinstance(default, dict):
+        return field(default_factory=lambda: deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(
+        None, "The run folder; the same one again resumes. Unset: a new folder under `runs/`.", kind="path", free=True
+    )
+
+
+@dataclass
+class LaunchConfig:
+    nproc: int | None = setting(None, "Processes to spawn here. Unset: one per GPU, else one.", least=1, free=True)
+    device: str = setting("auto", "Where to compute.", choices=("auto", "cpu", "cuda"), free=True)
+    threads: int | None = setting(
+        None, "Compute threads per rank. Unset: the cores, divided among the ranks.", least=1, free=True
+    )
+    stall_timeout: str = setting(
+        "10m", "End the job when no rank has made progress for this long.", kind="duration", free=True
+    )
+
+
+@dataclass
+class SyntheticConfig:
+    kind: str = setting("organs", "What the generated volumes show.", choices=("organs", "spheres"))
+    cases: int = setting(30, "Volumes to generate.", least=2)
+    size: int = setting(48, "Typical edge of a volume, in voxels.", least=16)
+    channels: int = setting(2, "Image channels.", least=1)
+    classes: int = setting(3, "Foreground classes.", least=1)
+    seed: int = setting(0, "Decides the volumes; apart from `seed`, so that runs can share a dataset.", least=0)
+
+
+@dataclass
+class DataConfig:
+    root: str | None = setting(None, "A dataset folder or manifest. Unset: generated volumes.", kind="path", free=True)
+    split: str | None = setting(
+        None, "A split file like nnU-Net's `splits_final.json`. Unset: split by subject.", kind="path", free=True
+    )
+    fold: int = setting(0, "The fold to validate on.", least=0)
+    folds: int = setting(5, "Folds to make when no split is given.", least=2)
+    subjects: str | None = setting(None, "A CSV file with `case` and `subject` columns.", kind="path", free=True)
+    labels: dict[str, Any] | None = setting(
+        None, "Label names with a value, or a list of values for a region. Unset: as the dataset declares."
+    )
+    ignore_label: int | None = setting(None, "A label value that neither trains nor scores.")
+    affine: str | None = setting(
+        None, "The transform to trust in files whose two disagree.", choices=("qform", "sform")
+    )
+    max_voxels: int = setting(2**31, "Refuse a file whose header claims more voxels.", least=1, free=True)
+    cache_dir: str | None = setting(
+        None, "Where preprocessed cases go. Unset: `$MEDTRAIN_CACHE`, else `~/.cache/medtrain`.", kind="path", free=True
+    )
+    workers: int | None = setting(
+        None, "Loader processes per rank. Unset: none on a CPU, up to 8 beside a GPU.", least=0, free=True
+    )
+    spacing: list[float] | None = setting(None, "Voxel size to train at, in mm. Unset: planned.", above=0, length=3)
+    normalization: str | None = setting(
+        None, "How intensities are scaled. Unset: planned.", choices=("zscore", "ct", "minmax", "none")
+    )
+    patch_size: list[int] | None = setting(None, "Patch edges, in voxels. Unset: planned.", least=1, length=3)
+    foreground_share: float | None = setting(
+        None, "Share of patches centred on a labelled voxel. Unset: planned.", least=0, most=1
+    )
+    mirror_axes: list[str] | None = setting(
+        None, "Axes that augmentation may mirror. Unset: planned.", choices=ANATOMICAL_AXES
+    )
+    activation: str | None = setting(
+        None, "How outputs become probabilities. Unset: `sigmoid` for regions.", choices=("softmax", "sigmoid")
+    )
+    synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
+
+
+@dataclass
+class TrainerConfig:
+    max_steps: int | None = setting(None, "Optimiser steps; raising it extends a run. Unset: planned.", least=1)
+    batch_size: int | None = setting(None, "Patches per optimiser step over all ranks. Unset: planned.", least=1)
+    accumulation: int = setting(1, "Parts that a batch is cut into, to run one after another.", least=1)
+    steps_per_epoch: int | None = setting(
+        None, "Steps between epoch events. Unset: one patch per training case.", least=1
+    )
+    clip_grad_norm: float | None = setting(None, "Largest norm of the whole gradient.", above=0)
+    precision: str = setting(
+        "auto",
+        "`auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    exact: bool = setting(False, "Bit-identical results on any number of ranks.")
+    compile: bool = setting(False, "Run the training step through `torch.compile`.")
+    max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)
+    init_from: str | None = setting(None, "A run folder or weights file to start from.", kind="path", free=True)
+
+
+@dataclass
+class ValidationConfig:
+    every_steps: int | None = setting(
+        None, "Steps between validations; 0 for the last one only. Unset: planned.", least=0
+    )
+    overlap: float = setting(0.5, "Overlap of neighbouring windows.", least=0, most=0.9)
+    window_batch: int = setting(2, "Windows per network call.", least=1, free=True)
+    surface_tolerance: float = setting(1.0, "Tolerance of surface Dice, in mm.", above=0, free=True)
+    patience: int | None = setting(None, "Stop after this many validations with no better mean Dice.", least=1)
+    min_delta: float = setting(0.0, "The gain in mean Dice that renews the patience.", least=0)
+
+
+@dataclass
+class CheckpointConfig:
+    every: str = setting("10m", "Time between checkpoints.", kind="duration", free=True)
+    every_steps: int | None = setting(None, "Also save at each multiple of this step.", least=1, free=True)
+    keep: int = setting(2, "Newest checkpoints to keep.", least=2, free=True)
+
+
+@dataclass
+class LoggingConfig:
+    every_steps: int = setting(1, "Steps between recorded training values.", least=1, free=True)
+    tensorboard: bool = setting(True, "Write TensorBoard curves and images.", free=True)
+
+
+@dataclass
+class Config:
+    """The settings of one run. Make one with `medtrain.load_config`."""
+
+    seed: int = setting(0, "Decides the initial weights, the patches, their augmentation and dropout.", least=0)
+    run: RunConfig = field(default_factory=RunConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+    model: Component = setting({}, "The network.")
+    loss: Component = setting({}, "The loss, called with logits and labels.")
+    objective: Component = setting({}, "How the network and the loss are called for one batch.")
+    optimizer: Component = setting({}, "The optimiser.")
+    scheduler: Component = setting({}, "The learning-rate schedule, advanced after each step.")
+    transforms: Component = setting({}, "The augmentation of one patch.")
+    metrics: dict[str, Any] = setting({}, "Further metrics, by name.", free=True)
+    handlers: dict[str, Any] = setting({}, "Objects with `attach(engine)`, by name.", free=True)

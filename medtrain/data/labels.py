@@ -1,0 +1,81 @@
+"""The user's label values, and their way to network channels and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    """The structures to segment. Value 0 is background.
+
+    A structure is one label value, or several that make a region. Regions may overlap; they are painted in order,
+    so a later one covers an earlier one.
+    """
+
+    structures: dict[str, tuple[int, ...]]
+    painted: tuple[int, ...]
+    """The value that a mask gets for each structure."""
+    ignore: int | None = None
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """Every label value by class index: background, then the others in rising order."""
+        return (0, *sorted({value for values in self.structures.values() for value in values} - {0}))
+
+    @property
+    def ignore_index(self) -> int:
+        return len(self.values)
+
+    @property
+    def has_regions(self) -> bool:
+        return any(len(values) > 1 for values in self.structures.values())
+
+    @property
+    def mask_dtype(self) -> np.dtype:
+        """The smallest integer type that holds every value."""
+        return np.result_type(*(np.min_scalar_type(value) for value in self.values))
+
+    def channels(self, activation: str) -> int:
+        """Network outputs: one per class under softmax, one per structure under sigmoid."""
+        return len(self.values) if activation == "softmax" else len(self.structures)
+
+    def to_indices(self, label: np.ndarray) -> np.ndarray:
+        """Class indices for a label volume of the user's values; ignored voxels get `ignore_index`."""
+        index_of = {value: index for index, value in enumerate(self.values)}
+        if self.ignore is not None:
+            index_of[self.ignore] = self.ignore_index
+        known = np.array(sorted(index_of))
+        indices = np.array([index_of[value] for value in known], dtype=np.min_scalar_type(self.ignore_index))
+        # Slice by slice, because the search makes eight bytes per voxel.
+        return np.stack([indices[np.searchsorted(known, plane)] for plane in label])
+
+    def membership(self) -> np.ndarray:
+        """Whether each class index (columns, `ignore_index` last) belongs to each structure (rows)."""
+        return np.array([[value in values for value in self.values] + [False] for values in self.structures.values()])
+
+    def decode(self, probabilities: np.ndarray, activation: str) -> np.ndarray:
+        """A mask in the user's values from probabilities whose first axis is the network's channels."""
+        if activation == "softmax":
+            return np.array(self.values, dtype=self.mask_dtype)[probabilities.argmax(axis=0)]
+        mask = np.zeros(probabilities.shape[1:], dtype=self.mask_dtype)
+        for value, probability in zip(self.painted, probabilities, strict=True):
+            mask[probability > 0.5] = value
+        return mask
+
+    def to_json(self) -> dict[str, Any]:
+        structures = [
+            {"name": name, "values": list(values), "painted": painted}
+            for (name, values), painted in zip(self.structures.items(), self.painted, strict=True)
+        ]
+        return {"structures": structures, "ignore": self.ignore}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "LabelSet":
+        structures = stored["structures"]
+        return cls(
+            {entry["name"]: tuple(entry["values"]) for entry in structures},
+            tuple(entry["painted"] for entry in structures),
+            stored["ignore"],
+        )

@@ -1,0 +1,1 @@
+"""Launching, collectives and supervision: the only package that touches a process group."""

@@ -1,0 +1,1 @@
+"""The training and validation engines. Start reading at `factory`."""
