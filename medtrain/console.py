@@ -1,6 +1,7 @@
 """What a person sees. Only one rank of a job speaks, and users' text is never read as markup."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -20,6 +21,8 @@ log.setLevel(logging.INFO)
 log.propagate = False
 log.addHandler(logging.NullHandler())
 
+_reports_errors: bool | None = None
+
 
 def say(message: str, style: str | None = None) -> None:
     log.info(message)
@@ -28,6 +31,31 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
+
+
+def claim_error(ours: bool) -> None:
+    """Record whether this process, of all in the job, is the one to print why the job failed."""
+    global _reports_errors
+    _reports_errors = ours
+
+
+def error_is_claimed() -> bool:
+    return _reports_errors is not None
+
+
+def report_error(message: str) -> None:
+    stop_display()
+    if _reports_errors is not False:
+        # One write, so that another process's output cannot land in the middle.
+        sys.stderr.write(f"medtrain: {message.rstrip()}\n")
+        sys.stderr.flush()
+
+
+def close() -> None:
+    """Leave the terminal in order before an exit that skips Python's own clean-up."""
+    stop_display()
+    sys.stdout.flush()
+    sys.stderr.flush()
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -106,6 +106,9 @@ class DataConfig:
 @dataclass
 class TrainerConfig:
     max_steps: int | None = setting(None, "Optimiser steps; raising it extends a run. Unset: planned.", least=1)
+    budget: str | None = setting(
+        None, "A training time such as `30s`, `5m` or `8h`, in place of `max_steps`.", kind="duration"
+    )
     batch_size: int | None = setting(None, "Patches per optimiser step over all ranks. Unset: planned.", least=1)
     accumulation: int = setting(1, "Parts that a batch is cut into, to run one after another.", least=1)
     steps_per_epoch: int | None = setting(
@@ -118,6 +121,12 @@ class TrainerConfig:
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     exact: bool = setting(False, "Bit-identical results on any number of ranks.")
+    whole_batch_loss: bool | None = setting(
+        None, "Whether the loss must see all ranks' patches at once. Unset: told from its arguments."
+    )
+    channels_last: bool | None = setting(
+        None, "Use the faster memory layout. Unset: for MONAI's UNet, DynUNet and SegResNet."
+    )
     compile: bool = setting(False, "Run the training step through `torch.compile`.")
     max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)
     init_from: str | None = setting(None, "A run folder or weights file to start from.", kind="path", free=True)

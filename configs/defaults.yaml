@@ -1,0 +1,9 @@
+# The option that each group starts from. Every other default is in medtrain/config/schema.py.
+defaults:
+  - model: planned
+  - loss: dice_ce
+  - objective: supervised
+  - optimizer: adamw
+  - scheduler: polynomial
+  - transforms: planned
+  - _self_

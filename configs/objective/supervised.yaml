@@ -1,0 +1,2 @@
+# One pass through the network, with a loss on every head.
+_target_: medtrain.Supervised

@@ -1,0 +1,3 @@
+# Adam.
+_target_: torch.optim.Adam
+lr: 0.001

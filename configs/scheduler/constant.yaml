@@ -1,0 +1,4 @@
+# One rate throughout.
+_target_: medtrain.PolynomialDecay
+power: 0
+warmup: 0

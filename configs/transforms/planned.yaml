@@ -1,0 +1,4 @@
+# Rotation, zoom, mirroring and intensity changes, as strong as the plan says.
+_target_: medtrain.Augment
+strength: ${plan.augmentation}
+mirror_axes: ${plan.mirror_axes}

@@ -1,0 +1,93 @@
+"""The command line. It imports nothing heavy, so that `--help` and mistakes are answered at once."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from medtrain import __version__, console
+from medtrain.config.catalog import overview
+from medtrain.errors import MedtrainError, UserError, suggest
+
+COMMANDS = {
+    "train": "Train a network, or resume a run.",
+    "check": "List every fault in a dataset, and show the plan that it would get.",
+    "doctor": "Test whether a config runs correctly on these ranks.",
+    "predict": "Segment scans with a trained run.",
+    "evaluate": "Score masks against labels.",
+}
+
+
+def main() -> NoReturn:
+    """Run the command line as a whole process."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: _exit_now(128 + received))
+    # `python -m` finds modules in the current folder; the installed script must find the same ones.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    code = run(sys.argv[1:])
+    if code == 0:
+        sys.exit(0)
+    # After a failure, an orderly exit could wait for ever on a thread that is stuck in a collective.
+    _exit_now(code)
+
+
+def run(argv: Sequence[str]) -> int:
+    try:
+        return _dispatch(argv)
+    except MedtrainError as error:
+        _let_first_rank_speak()
+        console.report_error(str(error))
+        return error.exit_code
+    except Exception:
+        console.report_error(traceback.format_exc())
+        return 1
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0].startswith("-"):
+        parser = _main_parser()
+        parser.parse_args(argv)
+        parser.print_help()
+        return 0
+    name = argv[0]
+    if name not in COMMANDS:
+        raise UserError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
+    command = importlib.import_module(f"medtrain.commands.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"medtrain {name}", description=COMMANDS[name], formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    command.add_arguments(parser)
+    return int(command.run(parser.parse_intermixed_args(argv[1:])))
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="medtrain",
+        usage="medtrain COMMAND [--help] ...",
+        description=f"Train 3D segmentation networks on NIfTI volumes.\n\ncommands:\n{commands}",
+        epilog=overview(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"medtrain {__version__}")
+    return parser
+
+
+def _let_first_rank_speak() -> None:
+    """Under torchrun all ranks find the same mistake, and the first to exit gets the others killed."""
+    if os.environ.get("LOCAL_RANK", "0") != "0" and not console.error_is_claimed():
+        time.sleep(5)
+
+
+def _exit_now(code: int) -> NoReturn:
+    try:
+        console.close()
+    finally:
+        os._exit(code)

@@ -1,0 +1,27 @@
+"""The arguments of the commands that take a training config."""
+
+import argparse
+
+from medtrain.config.catalog import overview
+from medtrain.config.schema import Config
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="+config=PRESET or +config=FILE.yaml, and settings to change"
+    )
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the resolved config and stop")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.epilog = f"{overview()}\n\nexample:\n  {example}"
+
+
+def config_to_run(arguments: argparse.Namespace) -> Config | None:
+    """The composed config, or `None` if it was only to be printed."""
+    from medtrain.config.compose import load_config, resolve, to_yaml
+
+    config = load_config(overrides=arguments.overrides)
+    resolved = resolve(config)
+    if arguments.cfg:
+        print(to_yaml(resolved), end="")
+        return None
+    return config

@@ -1,0 +1,52 @@
+"""Command-line `key=value` arguments, in Hydra's grammar but safe for real paths."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from medtrain.config.catalog import PRESETS
+from medtrain.config.schema import COMPONENT_GROUPS, NAMED_COMPONENTS
+from medtrain.config.settings import SETTINGS
+from medtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any
+    removes: bool = False
+
+
+def parse_override(argument: str) -> Override:
+    prefixed, has_value, text = argument.partition("=")
+    key = prefixed.strip().lstrip("+~")
+    if prefixed.startswith("~"):
+        return Override(key, None, removes=True)
+    if not has_value and key != PRESETS:
+        raise UserError(f"'{argument}' is not a setting. Write key=value, and quote a value that has spaces.")
+    names_a_file = key in (PRESETS, *COMPONENT_GROUPS) and not text.startswith("{")
+    if names_a_file or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
+        return Override(key, None if text == "null" else _unquoted(text))
+    return Override(key, _parse_value(key, text))
+
+
+def _unquoted(text: str) -> str:
+    """Hydra's users quote awkward paths; that is not needed here, but it must still work."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _parse_value(key: str, text: str) -> Any:
+    takes_any_text = key.split(".")[0] in COMPONENT_GROUPS + NAMED_COMPONENTS and not text.startswith(("[", "{"))
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        if takes_any_text:
+            return text
+        raise UserError(f"Cannot read the value in {key}={text}. Write lists as [1,2,3] and quote text.") from None
+    if not parsed.is_sweep_override():
+        return parsed.value()
+    if takes_any_text and "/" in text:
+        return text
+    raise UserError(f"{key}={text} gives several values. Write a list as {key}=[{text}], or sweep with --multirun.")

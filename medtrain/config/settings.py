@@ -1,0 +1,101 @@
+"""Looking up a setting by its dotted key, and holding its value to the schema's limits."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import Field, fields, is_dataclass
+from difflib import get_close_matches
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from medtrain.config.schema import Config
+from medtrain.errors import UserError, suggest
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _walk(section: Any, prefix: str) -> Iterator[tuple[str, Field]]:
+    for entry in fields(section):
+        if is_dataclass(entry.type):
+            yield from _walk(entry.type, f"{prefix}{entry.name}.")
+        else:
+            yield prefix + entry.name, entry
+
+
+SETTINGS = dict(_walk(Config, ""))
+SECTIONS = {key[:dot] for key in SETTINGS for dot, letter in enumerate(key) if letter == "."}
+
+
+def value_of(config: Config, key: str) -> Any:
+    return reduce(getattr, key.split("."), config)
+
+
+def unknown_key(key: str, source: str) -> UserError:
+    section, _, name = key.rpartition(".")
+    same_name = [known for known in SETTINGS if known.rpartition(".")[2] == name]
+    known_keys = [*SETTINGS, *SECTIONS, "config"]
+    siblings = [known for known in known_keys if known.rpartition(".")[0] == section]
+    nearest = same_name or get_close_matches(key, siblings, n=1) or get_close_matches(key, known_keys, n=1, cutoff=0.4)
+    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return UserError(f"There is no setting '{key}' ({source}). {hint}`medtrain train --cfg job` lists them all.")
+
+
+def seconds(duration: str) -> float:
+    """The length of a time such as `90`, `30s`, `5m` or `1h30m`."""
+    text = duration.replace(" ", "").lower()
+    part = r"(\d+(?:\.\d+)?)([smhd]|$)"
+    total = sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(part, text))
+    if not re.fullmatch(f"(?:{part})+", text) or total <= 0:
+        raise ValueError(f"'{duration}' is not a time. Write it like 30s, 5m or 8h.")
+    return total
+
+
+def absolute_path(text: str) -> str:
+    path = Path(text.strip()).expanduser()
+    if "\\" in text and not path.exists():
+        path = Path(text.strip().replace("\\", "/")).expanduser()
+    return str(path.absolute())
+
+
+def tidy(key: str, value: Any) -> Any:
+    """The value as medtrain keeps it: choices in lower case, paths absolute."""
+    rules = SETTINGS[key].metadata
+    if isinstance(value, list):
+        return [tidy(key, item) for item in value]
+    if value is not None and rules["choices"]:
+        return value.strip().lower()
+    if value is not None and rules["kind"] == "path":
+        if not value.strip():
+            raise UserError(f"{key} is empty; perhaps a shell variable is unset. Give a path, or leave the key out.")
+        return absolute_path(value)
+    return value
+
+
+def check_limits(config: Config) -> None:
+    for key, entry in SETTINGS.items():
+        value, rules = value_of(config, key), entry.metadata
+        if value is None:
+            continue
+        if rules["length"] and len(value) != rules["length"]:
+            raise UserError(f"{key} needs {rules['length']} values, one per axis, but has {len(value)}: {value}.")
+        for item in value if isinstance(value, list) else [value]:
+            if complaint := _complaint(item, rules):
+                raise UserError(f"{key}={value} is not allowed: {complaint}")
+
+
+def _complaint(value: Any, rules: Any) -> str | None:
+    if rules["choices"] and value not in rules["choices"]:
+        return f"'{value}' is not one of its choices. {suggest(value, rules['choices'])}"
+    # Written with `not`, so that NaN fails each bound.
+    if rules["least"] is not None and not value >= rules["least"]:
+        return f"it must be at least {rules['least']}."
+    if rules["above"] is not None and not value > rules["above"]:
+        return f"it must be above {rules['above']}."
+    if rules["most"] is not None and not value <= rules["most"]:
+        return f"it must be at most {rules['most']}."
+    if rules["kind"] == "duration":
+        try:
+            seconds(value)
+        except ValueError as error:
+            return str(error)
+    return None
