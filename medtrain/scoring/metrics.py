@@ -1,0 +1,143 @@
+"""One case's scores, in millimetres on its original grid. `docs/scores.md` gives the conventions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+import numpy as np
+from scipy import ndimage
+
+from medtrain import heartbeat
+from medtrain.data.labels import LabelSet
+from medtrain.scoring.surfaces import compare_surfaces
+
+CHUNK_VOXELS = 2**18
+"""Searching and counting take eight bytes per voxel, so a volume goes through them in pieces."""
+
+Box = tuple[slice, ...]
+
+
+class Outcome(StrEnum):
+    FOUND = "found"
+    """In both the reference and the prediction, whether or not the two overlap."""
+    MISSED = "missed"
+    FALSE_POSITIVE = "false_positive"
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Score:
+    """How one structure of one case was predicted. A measure is `None` where it is undefined or was not asked for."""
+
+    case: str
+    label: str
+    outcome: Outcome
+    dice: float | None
+    hd95_mm: float | None
+    surface_dice: float | None
+    volume_error_ml: float | None
+    """Predicted minus reference."""
+    reference_ml: float
+    predicted_ml: float
+
+
+def score_case(
+    name: str,
+    prediction: np.ndarray,
+    reference: np.ndarray,
+    spacing: Sequence[float],
+    labels: LabelSet,
+    surfaces: bool = True,
+    tolerance: float = 1.0,
+) -> list[Score]:
+    """Score each structure of two volumes in the user's label values. `surfaces=False` skips HD95 and surface Dice."""
+    if prediction.shape != reference.shape:
+        raise ValueError(f"{name}: the prediction has shape {prediction.shape} and the reference {reference.shape}.")
+    spacing = [float(step) for step in spacing]
+    values = sorted({value for members in labels.structures.values() for value in members})
+    predicted, expected, confusion = _classify(prediction, reference, values, labels.ignore)
+    boxes = [ndimage.find_objects(volume, len(values)) for volume in (predicted, expected)] if surfaces else []
+    diagonal_mm = math.hypot(*(edge * step for edge, step in zip(reference.shape, spacing, strict=True)))
+
+    scores = []
+    for label, members in labels.structures.items():
+        heartbeat.beat()
+        classes = np.searchsorted(values, np.unique(members)) + 1
+        score = _score_overlap(name, label, confusion, classes, voxel_ml=math.prod(spacing) / 1000)
+        if surfaces and score.outcome is Outcome.FOUND:
+            box = _enclose([of_volume[index - 1] for of_volume in boxes for index in classes])
+            masks = _select(predicted[box], classes), _select(expected[box], classes)
+            hd95_mm, surface_dice = compare_surfaces(*masks, spacing, tolerance)
+            score = replace(score, hd95_mm=hd95_mm, surface_dice=surface_dice)
+        elif surfaces and score.outcome is not Outcome.ABSENT:
+            # Finite, yet worse than any distance within the scan, so that giving up never improves a mean.
+            score = replace(score, hd95_mm=diagonal_mm, surface_dice=0.0)
+        scores.append(score)
+    return scores
+
+
+def _classify(
+    prediction: np.ndarray, reference: np.ndarray, values: list[int], ignore: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both volumes as classes, and the voxel count of each pair of classes (predicted, expected).
+
+    A voxel's class is its value's place in `values`, counted from 1; it is 0 for ignored voxels and other values.
+    """
+    known, count = np.array(values), len(values) + 1
+    predicted, expected = (np.empty_like(reference, dtype=np.min_scalar_type(count)) for _ in range(2))
+    confusion = np.zeros(count * count, dtype=np.int64)
+    with np.nditer(
+        [prediction, reference, predicted, expected],
+        flags=["external_loop", "buffered"],
+        op_flags=[["readonly"], ["readonly"], ["writeonly"], ["writeonly"]],
+        buffersize=CHUNK_VOXELS,
+    ) as chunks:
+        for predicted_values, expected_values, predicted_classes, expected_classes in chunks:
+            rows, columns = _classes_of(predicted_values, known), _classes_of(expected_values, known)
+            if ignore is not None:
+                rows[expected_values == ignore] = 0
+            predicted_classes[...], expected_classes[...] = rows, columns
+            confusion += np.bincount(rows * count + columns, minlength=count * count)
+    return predicted, expected, confusion.reshape(count, count)
+
+
+def _classes_of(voxels: np.ndarray, known: np.ndarray) -> np.ndarray:
+    # Labels come in long runs of one value, and searching once per run is several times quicker.
+    starts = np.flatnonzero(np.concatenate([[True], voxels[1:] != voxels[:-1]]))
+    classes = np.searchsorted(known, voxels[starts], side="right")
+    classes[known[classes - 1] != voxels[starts]] = 0
+    return np.repeat(classes, np.diff(starts, append=len(voxels)))
+
+
+def _score_overlap(case: str, label: str, confusion: np.ndarray, classes: np.ndarray, voxel_ml: float) -> Score:
+    predicted, expected = int(confusion[classes].sum()), int(confusion[:, classes].sum())
+    shared = int(confusion[np.ix_(classes, classes)].sum())
+    if expected:
+        outcome = Outcome.FOUND if predicted else Outcome.MISSED
+    else:
+        outcome = Outcome.FALSE_POSITIVE if predicted else Outcome.ABSENT
+    is_scored = outcome is not Outcome.ABSENT
+    return Score(
+        case,
+        label,
+        outcome,
+        dice=2 * shared / (predicted + expected) if is_scored else None,
+        hd95_mm=None,
+        surface_dice=None,
+        volume_error_ml=(predicted - expected) * voxel_ml if is_scored else None,
+        reference_ml=expected * voxel_ml,
+        predicted_ml=predicted * voxel_ml,
+    )
+
+
+def _enclose(boxes: list[Box | None]) -> Box:
+    axes = zip(*filter(None, boxes), strict=True)
+    return tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
+
+
+def _select(volume: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    mask = np.zeros_like(volume, dtype=bool)
+    for index in classes.tolist():
+        mask |= volume == index
+    return mask

@@ -1,0 +1,74 @@
+"""`cases.csv`: a row per case and label. Its version is the `format` of the `summary.json` beside it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from medtrain.errors import UserError
+from medtrain.files import write_text
+from medtrain.scoring.metrics import Outcome, Score
+
+NUMBER_COLUMNS = ("dice", "hd95_mm", "surface_dice", "volume_error_ml", "reference_ml", "predicted_ml")
+COLUMNS = ("case", "label", *NUMBER_COLUMNS, "outcome")
+
+TEXT_MARK = "'"
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+)
+_CONVERTED_BY_SPREADSHEETS = re.compile(
+    rf"""
+    \W.*                                                # a formula, a sign, a currency, or the mark itself
+    | (\d|{_MONTH}) (\d|\W|{_MONTH}|[etz]|[ap]m?)*      # a number, a date or a time
+    | (true|false) \s*
+    """,
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+
+
+def write_cases(path: Path, scores: Iterable[Score]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(COLUMNS)
+    for score in scores:
+        numbers = (getattr(score, column) for column in NUMBER_COLUMNS)
+        writer.writerow([_as_text(score.case), _as_text(score.label), *numbers, score.outcome])
+    write_text(path, text.getvalue())
+
+
+def read_cases(path: Path) -> list[Score]:
+    """The scores that `write_cases` was given, to the last bit."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as stream:
+            header, *rows = csv.reader(stream)
+        return [_parse(dict(zip(header, row, strict=True))) for row in rows if row]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    except (KeyError, ValueError, csv.Error):
+        raise UserError(
+            f"{path} is not a table of scores with the columns {', '.join(COLUMNS)}. "
+            "Restore it, or write it again with `medtrain evaluate`."
+        ) from None
+
+
+def _as_text(name: str) -> str:
+    return TEXT_MARK + name if _CONVERTED_BY_SPREADSHEETS.fullmatch(name) else name
+
+
+def _parse(row: dict[str, str]) -> Score:
+    def optional(column: str) -> float | None:
+        return float(row[column]) if row[column] else None
+
+    return Score(
+        case=row["case"].removeprefix(TEXT_MARK),
+        label=row["label"].removeprefix(TEXT_MARK),
+        outcome=Outcome(row["outcome"]),
+        dice=optional("dice"),
+        hd95_mm=optional("hd95_mm"),
+        surface_dice=optional("surface_dice"),
+        volume_error_ml=optional("volume_error_ml"),
+        reference_ml=float(row["reference_ml"]),
+        predicted_ml=float(row["predicted_ml"]),
+    )
