@@ -1,0 +1,33 @@
+import csv
+
+import pytest
+
+from medtrain.errors import UserError
+from medtrain.scoring.metrics import Outcome, Score
+from medtrain.scoring.table import read_cases, write_cases
+
+FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "'quoted"]
+NUMBERS_AND_DATES = ["007", "12345678901234567890", "1e5", "50%", "2024-01-02", "1-2", "SEPT2", "3-Mar", "9 am", "TRUE"]
+ORDINARY = ["hippocampus_003", "sub-01", "001_T1", "3dscan", "T1", "marrow", "Müller", 'a,"b"\nc']
+
+
+@pytest.mark.parametrize("name", FORMULAS + NUMBERS_AND_DATES + ORDINARY)
+def test_names_stay_text_and_scores_come_back_exactly(tmp_path, name):
+    scores = [
+        Score(name, name, Outcome.FOUND, 1 / 3, 0.0, 0.1 + 0.2, -1e-9, 2.0, 2.0 - 1e-9),
+        Score("other", "organ", Outcome.ABSENT, None, None, None, None, 0.0, 0.0),
+    ]
+    write_cases(tmp_path / "cases.csv", scores)
+    with (tmp_path / "cases.csv").open(encoding="utf-8", newline="") as stream:
+        header, first, _ = csv.reader(stream)
+    assert header[:3] == ["case", "label", "dice"]
+    assert first[:2] == [name if name in ORDINARY else f"'{name}"] * 2
+    assert read_cases(tmp_path / "cases.csv") == scores
+
+
+@pytest.mark.parametrize("content", [None, b"", b"case,label\na,b\n", b"\xff\xfe"])
+def test_a_missing_or_foreign_file_is_named(tmp_path, content):
+    if content is not None:
+        (tmp_path / "cases.csv").write_bytes(content)
+    with pytest.raises(UserError, match=r"cases\.csv"):
+        read_cases(tmp_path / "cases.csv")
