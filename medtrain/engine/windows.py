@@ -1,0 +1,113 @@
+"""Sliding windows, blended as a stream: only the rows that some window has yet to add to are held."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import torch
+
+GAUSSIAN_SIGMA = 1 / 8
+"""Of the patch's edge."""
+CHANNELS_LAST_FROM = 16
+"""With many classes, work on all of a voxel's channels at once is several times faster; with few, it is slower."""
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """A window's extent along one axis."""
+
+    in_volume: slice
+    in_patch: slice
+    """Less than the whole patch where the volume is smaller than it."""
+    weight: torch.Tensor
+    """Per voxel of `in_volume`. The weights of an axis's spans add up to one everywhere."""
+
+    def within(self, part: slice) -> "Span":
+        """What lies in `part` of the volume, counted from the start of that part."""
+        start, stop = max(self.in_volume.start, part.start), min(self.in_volume.stop, part.stop)
+        first, last = start - self.in_volume.start, stop - self.in_volume.start
+        return Span(
+            slice(start - part.start, stop - part.start),
+            slice(self.in_patch.start + first, self.in_patch.start + last),
+            self.weight[first:last],
+        )
+
+    def meets(self, part: slice) -> bool:
+        return self.in_volume.start < part.stop and part.start < self.in_volume.stop
+
+
+Window = tuple[Span, Span, Span]
+
+
+def spans(size: int, patch: int, overlap: float, device: torch.device) -> list[Span]:
+    """The fewest evenly spread windows that cover an axis with at least `overlap` between neighbours."""
+    if size <= patch:
+        margin = (patch - size) // 2
+        return [Span(slice(0, size), slice(margin, margin + size), torch.ones(size, device=device))]
+    gaps = math.ceil((size - patch) / max(int(patch * (1 - overlap)), 1))
+    extents = [slice(start, start + patch) for start in (gap * (size - patch) // gaps for gap in range(gaps + 1))]
+    gaussian = np.exp(-0.5 * ((np.arange(patch) - (patch - 1) / 2) / (GAUSSIAN_SIGMA * patch)) ** 2)
+    # A Gaussian is a product over the axes, so normalising each axis saves a whole volume of weight sums.
+    total = np.zeros(size)
+    for extent in extents:
+        total[extent] += gaussian
+    return [
+        Span(extent, slice(0, patch), torch.tensor(gaussian / total[extent], dtype=torch.float32, device=device))
+        for extent in extents
+    ]
+
+
+def windows_over(axes: Sequence[Sequence[Span]], columns: slice) -> list[Window]:
+    """The windows that reach `columns` of the second axis, row by row."""
+    return list(product(axes[0], [span for span in axes[1] if span.meets(columns)], axes[2]))
+
+
+def cut(image: np.ndarray, windows: Sequence[Window], patch: Sequence[int]) -> torch.Tensor:
+    """A batch of fresh copies, padded with zeros."""
+    batch = np.zeros((len(windows), len(image), *patch), dtype=np.float32)
+    for sample, (x, y, z) in zip(batch, windows, strict=True):
+        sample[:, x.in_patch, y.in_patch, z.in_patch] = image[:, x.in_volume, y.in_volume, z.in_volume]
+    return torch.from_numpy(batch)
+
+
+def blend(
+    windows: Sequence[Window], outputs: Iterable[torch.Tensor], channels: int, columns: slice, rows_at_once: int
+) -> Iterator[torch.Tensor]:
+    """The weighted mean of the windows' `outputs` over `columns`, a few finished rows at a time.
+
+    Each piece is a view that holds only until the next one is asked for.
+    """
+    last_x, _, last_z = windows[-1]
+    depth, device = len(last_x.weight), last_x.weight.device
+    size = (depth, columns.stop - columns.start, last_z.in_volume.stop)
+    # Row `r` of the volume lives in row `r % depth`, so nothing is moved as the windows advance.
+    if channels >= CHANNELS_LAST_FROM:
+        ring = torch.zeros(*size, channels, device=device).movedim(-1, 0)
+    else:
+        ring = torch.zeros(channels, *size, device=device)
+
+    def release(start: int, stop: int) -> Iterator[torch.Tensor]:
+        for _, in_ring in _runs(start, stop, depth, rows_at_once):
+            yield ring[:, in_ring]
+            ring[:, in_ring] = 0
+
+    released = 0
+    for (x, whole_y, z), output in zip(windows, outputs, strict=True):
+        yield from release(released, x.in_volume.start)
+        released, y = x.in_volume.start, whole_y.within(columns)
+        weight = x.weight[:, None, None] * (y.weight[:, None] * z.weight)
+        output = output[:, x.in_patch, y.in_patch, z.in_patch].to(device)
+        for rows, in_ring in _runs(x.in_volume.start, x.in_volume.stop, depth, depth):
+            ring[:, in_ring, y.in_volume, z.in_volume].addcmul_(output[:, rows], weight[rows])
+    yield from release(released, last_x.in_volume.stop)
+
+
+def _runs(start: int, stop: int, depth: int, longest: int) -> Iterator[tuple[slice, slice]]:
+    """Rows `start` to `stop` in runs that do not wrap around the ring: as counted from `start`, and in the ring."""
+    row = start
+    while row < stop:
+        length = min(stop - row, depth - row % depth, longest)
+        yield slice(row - start, row - start + length), slice(row % depth, row % depth + length)
+        row += length
