@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,9 @@ class Volume:
 
 def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
     """A scan as float32, C×X×Y×Z, from one file per channel or from files with channels along a fourth axis."""
+    missing = [str(path) for path in paths if not os.path.lexists(path)]
+    if missing and len(paths) > 1:
+        raise UserError(f"Missing channel: there is no {' and no '.join(missing)}. Each case needs all {len(paths)}.")
     files = [NiftiFile(path, options) for path in paths]
     grid = _grid(files[0], None)
     grids = [grid, *(_grid(file, grid) for file in files[1:])]
