@@ -41,6 +41,10 @@ class Score:
     reference_ml: float
     predicted_ml: float
 
+    @classmethod
+    def absent(cls, case: str, label: str) -> "Score":
+        return cls(case, label, Outcome.ABSENT, None, None, None, None, 0.0, 0.0)
+
 
 def score_case(
     name: str,
@@ -77,6 +81,11 @@ def score_case(
     return scores
 
 
+def distinct_values(volume: np.ndarray) -> list[int]:
+    voxels = volume.ravel(order="K")
+    return np.unique(voxels[_run_starts(voxels)]).tolist()
+
+
 def _classify(
     prediction: np.ndarray, reference: np.ndarray, values: list[int], ignore: int | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,9 +111,13 @@ def _classify(
     return predicted, expected, confusion.reshape(count, count)
 
 
+def _run_starts(voxels: np.ndarray) -> np.ndarray:
+    """Labels come in long runs of one value, and looking at each run once is several times quicker."""
+    return np.flatnonzero(np.concatenate([[True], voxels[1:] != voxels[:-1]]))
+
+
 def _classes_of(voxels: np.ndarray, known: np.ndarray) -> np.ndarray:
-    # Labels come in long runs of one value, and searching once per run is several times quicker.
-    starts = np.flatnonzero(np.concatenate([[True], voxels[1:] != voxels[:-1]]))
+    starts = _run_starts(voxels)
     classes = np.searchsorted(known, voxels[starts], side="right")
     classes[known[classes - 1] != voxels[starts]] = 0
     return np.repeat(classes, np.diff(starts, append=len(voxels)))
@@ -112,20 +125,18 @@ def _classes_of(voxels: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def _score_overlap(case: str, label: str, confusion: np.ndarray, classes: np.ndarray, voxel_ml: float) -> Score:
     predicted, expected = int(confusion[classes].sum()), int(confusion[:, classes].sum())
+    if not predicted and not expected:
+        return Score.absent(case, label)
+    outcome = Outcome.FOUND if predicted and expected else Outcome.MISSED if expected else Outcome.FALSE_POSITIVE
     shared = int(confusion[np.ix_(classes, classes)].sum())
-    if expected:
-        outcome = Outcome.FOUND if predicted else Outcome.MISSED
-    else:
-        outcome = Outcome.FALSE_POSITIVE if predicted else Outcome.ABSENT
-    is_scored = outcome is not Outcome.ABSENT
     return Score(
         case,
         label,
         outcome,
-        dice=2 * shared / (predicted + expected) if is_scored else None,
+        dice=2 * shared / (predicted + expected),
         hd95_mm=None,
         surface_dice=None,
-        volume_error_ml=(predicted - expected) * voxel_ml if is_scored else None,
+        volume_error_ml=(predicted - expected) * voxel_ml,
         reference_ml=expected * voxel_ml,
         predicted_ml=predicted * voxel_ml,
     )

@@ -53,8 +53,8 @@ def print_summary(summary: dict[str, Any]) -> None:
                 *(str(counts[outcome]) for outcome in shown),
             ]
         )
-    header = ["\nLabel", "\nDice", "95%\ninterval", "HD95\nmm", "Surface\nDice", "Volume\nerror ml"]
-    console.table([*header, "\nMissed", "False\npositive", "\nAbsent"], rows)
+    header = ["\nLabel", "\nDice", "95%\ninterval", "HD95\nmm", "Surf.\nDice", "Volume\nerr. ml"]
+    console.table([*header, "\nMissed", "False\npos.", "\nAbsent"], rows)
 
 
 def _cell(value: float | None, style: str) -> str:

@@ -1,0 +1,149 @@
+"""Score stored masks against stored labels, and write `cases.csv` and `summary.json`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from medtrain import console
+from medtrain.data.declarations import discovered_labels
+from medtrain.data.findings import Findings, some
+from medtrain.data.labels import LabelSet
+from medtrain.data.nifti import ReadOptions, Volume, read_label
+from medtrain.errors import UserError
+from medtrain.files import read_json, write_json
+from medtrain.scoring.label_names import find_labels
+from medtrain.scoring.metrics import Score, distinct_values, score_case
+from medtrain.scoring.pairing import Pair, Selection, pair_cases
+from medtrain.scoring.summary import summarize
+from medtrain.scoring.table import read_cases, write_cases
+
+FORMAT = 1
+MOST_UNDECLARED_VALUES = 2000
+
+
+def evaluate(
+    predictions: Path,
+    labels: Path,
+    out: Path,
+    *,
+    names: Path | None,
+    selection: Selection,
+    tolerance: float,
+    options: ReadOptions,
+) -> dict[str, Any]:
+    """Write both files into `out` and return the summary, or raise one `UserError` that lists every fault."""
+    findings = Findings()
+    with _writing_to(out):
+        _require_replaceable(out)
+    pairing = pair_cases(predictions, labels, selection, findings)
+    declared, source = find_labels(names, labels)
+    with _writing_to(out):
+        # Before the scoring, which can take long.
+        out.mkdir(parents=True, exist_ok=True)
+
+    scores = _score_pairs(pairing.pairs, declared, source, tolerance, options, findings)
+    findings.raise_faults(predictions)
+    if not scores:
+        raise UserError(f"The cases in {labels} and their predictions are all background. Check the two paths.")
+    for warning in findings.warnings:
+        console.warn(warning)
+
+    record = {
+        "predictions": str(predictions.absolute()),
+        "labels": str(labels.absolute()),
+        "names": source and str(source.absolute()),
+        "surface_tolerance_mm": tolerance,
+        "split": selection.split and str(selection.split.absolute()),
+        "fold": selection.split and selection.fold,
+        "only_predicted": selection.only_predicted,
+        "left_out": pairing.left_out,
+        "unlabelled": pairing.unlabelled,
+    }
+    summary = {"format": FORMAT, **summarize(scores), "evaluation": record}
+    with _writing_to(out):
+        write_cases(out / "cases.csv", scores)
+        write_json(out / "summary.json", summary)
+    return summary
+
+
+@contextmanager
+def _writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Give --out a writable folder.") from None
+
+
+def _require_replaceable(out: Path) -> None:
+    """Only an earlier evaluation may be replaced: not a run's results, nor a manifest that is called cases.csv."""
+    mend = f"Give --out a folder of its own, such as {out / 'evaluation'}."
+    if (out / "plan.json").exists() and (out / "config.yaml").exists():
+        raise UserError(f"{out} is a run folder, which has its own scores. {mend}")
+    for name, is_ours in (("summary.json", _is_evaluation), ("cases.csv", read_cases)):
+        with suppress(UserError):
+            if not os.path.lexists(out / name) or is_ours(out / name):
+                continue
+        raise UserError(f"{out / name} is not from an earlier evaluation, and would be overwritten. {mend}")
+
+
+def _is_evaluation(summary: Path) -> bool:
+    content = read_json(summary)
+    return isinstance(content, dict) and {"format", "evaluation"} <= content.keys()
+
+
+def _score_pairs(
+    pairs: list[Pair],
+    declared: LabelSet | None,
+    source: Path | None,
+    tolerance: float,
+    options: ReadOptions,
+    findings: Findings,
+) -> list[Score]:
+    """Read each file once. After the first fault, the rest are only checked."""
+    scores: list[Score] = []
+    values_found: set[int] = set()
+    for pair in console.track(pairs, "Scoring", len(pairs)):
+        volumes = _read_pair(pair, options, findings)
+        values = {value for volume in volumes for value in _checked_values(volume, declared, source, findings)}
+        values_found |= values
+        if not findings.faults and (structures := declared or discovered_labels(values, None)).structures:
+            reference, prediction = volumes
+            scores += score_case(
+                pair.name, prediction.voxels, reference.voxels, reference.grid.spacing, structures, tolerance=tolerance
+            )
+    return scores if declared or findings.faults else _with_absent(scores, pairs, discovered_labels(values_found, None))
+
+
+def _read_pair(pair: Pair, options: ReadOptions, findings: Findings) -> list[Volume]:
+    """The label and then the prediction, less any that cannot be read."""
+    volumes: list[Volume] = []
+    for path in (pair.label, pair.prediction):
+        with findings.collecting():
+            volumes.append(read_label(path, options, on=volumes[0].grid if volumes else None))
+            findings.warnings += volumes[-1].notes
+    return volumes
+
+
+def _checked_values(volume: Volume, declared: LabelSet | None, source: Path | None, findings: Findings) -> list[int]:
+    values, path = distinct_values(volume.voxels), volume.grid.source
+    undeclared = sorted(set(values) - ({*declared.values, declared.ignore} if declared else {0}))
+    if len(undeclared) > MOST_UNDECLARED_VALUES:
+        findings.faults.append(f"{path} has {len(values):,} different values. Check that it is a mask and not a scan.")
+    elif declared and undeclared:
+        findings.faults.append(
+            f"{path} has values that {source} does not declare: {some(undeclared)}. "
+            "Mend the file, or give --names a file that declares them."
+        )
+    return values
+
+
+def _with_absent(scores: list[Score], pairs: Iterable[Pair], labels: LabelSet) -> list[Score]:
+    """Each case was scored on the values that it has; this adds those that only other cases have."""
+    scored = {(score.case, score.label): score for score in scores}
+    return [
+        scored.get((pair.name, label)) or Score.absent(pair.name, label)
+        for pair in pairs
+        for label in labels.structures
+    ]

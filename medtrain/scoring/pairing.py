@@ -1,0 +1,97 @@
+"""Which mask is scored against which label."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from medtrain.data.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key
+from medtrain.data.findings import Findings, counted, some
+from medtrain.data.locate import missing_path
+from medtrain.data.splits import read_splits
+from medtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The labelled cases to score: one fold's validation cases, those with a prediction, or else all."""
+
+    split: Path | None = None
+    fold: int = 0
+    only_predicted: bool = False
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str
+    prediction: Path
+    label: Path
+
+
+@dataclass(frozen=True)
+class Pairing:
+    pairs: list[Pair]
+    left_out: list[str]
+    """Labelled cases that the selection passes over."""
+    unlabelled: list[str]
+    """Predictions that have no label."""
+
+
+def pair_cases(predictions: Path, labels: Path, selection: Selection, findings: Findings) -> Pairing:
+    """Pair files by case name. A selected case that lacks its label or its prediction goes to `findings`."""
+    masks, references = _by_key(predictions, "PREDICTIONS", findings), _by_key(labels, "LABELS", findings)
+    if not predictions.is_dir() and not labels.is_dir():
+        masks = dict.fromkeys(references, predictions)
+    names = {key: case_name(file) for key, file in references.items()}
+    unlabelled = [case_name(file) for key, file in masks.items() if key not in references]
+    if len(unlabelled) == len(masks):
+        raise UserError(
+            f"No prediction in {predictions} ({some(unlabelled, 3)}) is named like a label in {labels} "
+            f"({some(names.values(), 3)}). Check the two paths, and give each prediction its label's name."
+        )
+    if unlabelled:
+        findings.warnings.append(f"Not scored, because {labels} has no label of that name: {some(unlabelled)}.")
+
+    if selection.split is not None:
+        validated = _validation_cases(selection.split, selection.fold, names, findings)
+        names = {key: name for key, name in names.items() if name in validated}
+    elif selection.only_predicted:
+        names = {key: name for key, name in names.items() if key in masks}
+    if missing := [name for key, name in names.items() if key not in masks]:
+        findings.faults.append(
+            f"{predictions} has no prediction for {counted(len(missing), 'case')}: {', '.join(missing)}. "
+            "Predict them, or score a part of the labels with either --split FILE --fold N or --only-predicted."
+        )
+    return Pairing(
+        pairs=[Pair(name, masks[key], references[key]) for key, name in names.items() if key in masks],
+        left_out=[case_name(file) for key, file in references.items() if key not in names],
+        unlabelled=unlabelled,
+    )
+
+
+def _by_key(path: Path, role: str, findings: Findings) -> dict[str, Path]:
+    if not os.path.lexists(path):
+        raise missing_path(path, role)
+    files: dict[str, Path] = {}
+    for file in list_volumes(path) if path.is_dir() else [path]:
+        first = files.setdefault(name_key(case_name(file)), file)
+        if first != file:
+            findings.faults.append(f"{first} and {file} are the same case. Remove or rename one.")
+    if not files:
+        subfolders = [entry.name for entry in list_folder(path) if entry.is_dir()]
+        mend = f"Name the subfolder with the masks; it has {some(subfolders)}." if subfolders else "Check the path."
+        raise UserError(f"{role} {path} has no {EXTENSIONS} files. {mend}")
+    return files
+
+
+def _validation_cases(path: Path, fold: int, names: dict[str, str], findings: Findings) -> set[str]:
+    # Only this fold's validation cases need labels here, so the reader's findings on the rest are dropped.
+    splits = read_splits(path, list(names.values()), Findings())
+    if not 0 <= fold < len(splits):
+        raise UserError(f"--fold is {fold}, but {path} has {counted(len(splits), 'fold')}, counted from 0.")
+    validated = set(splits[fold].val)
+    if unknown := sorted(validated - set(names.values())):
+        findings.faults.append(
+            f"Fold {fold} of {path} validates on cases that have no label: {', '.join(unknown)}. "
+            "Add their labels, or check that the split belongs to this dataset."
+        )
+    return validated
