@@ -27,6 +27,8 @@ __all__ = ["CachedCase", "CaseCache", "cache_root"]
 POSITIONS_PER_CLASS = 2000
 OPEN_CASES = 32
 """Each holds a file descriptor and page tables. Mapping one again takes a tenth of a millisecond."""
+_MOST_THREADS = 8
+"""Each thread holds a whole case in memory."""
 _ELSEWHERE = "Set data.cache_dir or MEDTRAIN_CACHE to another folder."
 
 _mapped = lru_cache(maxsize=OPEN_CASES)(map_entry)
@@ -72,7 +74,7 @@ class CaseCache:
     def fill(self, names: Iterable[str], threads: int) -> None:
         """Build every entry that is missing or damaged."""
         one_name_per_entry = {self._entries[name]: name for name in names}
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         try:
             jobs = [pool.submit(self._ensure, name) for name in one_name_per_entry.values()]
             for job in console.track(as_completed(jobs), "Preprocessing", len(jobs)):
