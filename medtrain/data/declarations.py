@@ -64,7 +64,7 @@ def parse_labels(declaration: Declaration, ignore: int | None = None) -> LabelSe
     if order and all(order[name] in values for name, values in structures.items()):
         return LabelSet(structures, tuple(order[name] for name in structures), ignore)
     # Regions are painted in order, so one that holds another has to come first.
-    structures = dict(sorted(structures.items(), key=lambda entry: -len(entry[1])))
+    structures = dict(sorted(structures.items(), key=lambda entry: (-len(entry[1]), entry[1])))
     return LabelSet(structures, tuple(_own_value(values, structures) for values in structures.values()), ignore)
 
 
@@ -81,7 +81,8 @@ def _named_values(declaration: Declaration) -> list[tuple[str, tuple[int, ...]]]
         labels = dict(enumerate(labels, start=0 if labels and clean(labels[0]).casefold() == "background" else 1))
     if not isinstance(labels, Mapping):
         raise UserError(f'The labels in {source} are not names with values. Write them like {{"liver": 1}}.')
-    is_by_value = all(whole_number(key) is not None and isinstance(name, str) for key, name in labels.items())
+    number_keys, number_values = (sum(whole_number(x) is not None for x in side) for side in (labels, labels.values()))
+    is_by_value = number_keys >= number_values and all(isinstance(name, str) for name in labels.values())
     pairs = [(name, value) for value, name in labels.items()] if is_by_value else labels.items()
     named = []
     for name, written in pairs:
@@ -118,7 +119,7 @@ def _class_order(declaration: Declaration, structures: Structures) -> dict[str, 
         if value is None or value not in values:
             raise UserError(
                 f"regions_class_order in {declaration.source} paints '{name}' as {entry!r}, which is not one of its "
-                f"values. Choose from {some(values)}."
+                f"values. Choose from {some(values)}, or list the labels in the same order."
             )
         order[name] = value
     return order

@@ -23,7 +23,9 @@ def case_name(path: Path) -> str:
 
 def name_key(name: str) -> str:
     """What two spellings of one name share: macOS decomposes accents, and Windows ignores letter case."""
-    return unicodedata.normalize("NFC", name.strip()).casefold()
+    # In an ASCII locale, Python gives the accents in a file's name as escaped bytes.
+    decoded = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", decoded.strip()).casefold()
 
 
 def list_folder(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from medtrain.data.findings import Findings, counted, some
 from medtrain.data.locate import channel_paths, missing_path, split_channel
 from medtrain.data.manifest import MANIFEST_SUFFIXES, Manifest, read_csv_manifest, read_datalist
 from medtrain.data.nifti_file import NiftiFile, ReadOptions
-from medtrain.data.records import by_field, clean, pick, whole_number
+from medtrain.data.records import by_field, clean, field_key, pick, whole_number
 from medtrain.errors import UserError
 from medtrain.files import read_json
 
@@ -47,7 +47,8 @@ def read_layout(root: Path, findings: Findings) -> Layout:
     channel_names = _channel_names(description) or manifest.channel_names
     train, val = manifest.sides["train"], manifest.sides["val"]
     if not train and not val and (source is None or name_key(source.name) == "dataset.json"):
-        train = _paired_cases(folder, len(channel_names), findings)
+        with findings.collecting():
+            train = _paired_cases(folder, len(channel_names), findings)
     elif root.is_dir():
         _warn_of_unlisted(folder, manifest, findings)
     if not train and not val and not findings.faults:
@@ -64,10 +65,11 @@ def read_layout(root: Path, findings: Findings) -> Layout:
     )
 
 
-def find_inputs(paths: Sequence[Path], channels: int) -> list[Case]:
+def find_inputs(paths: Sequence[Path], channels: int, channel_names: Sequence[str] = ()) -> list[Case]:
     """The scans in files, folders and manifests, in name order, for a network that takes `channels` channels.
 
     A case whose files are broken, too few or too many is returned all the same, so that it fails alone when read.
+    A manifest whose columns have the network's `channel_names` may list them in any order.
     """
     findings = Findings()
     files: list[Path] = []
@@ -78,12 +80,7 @@ def find_inputs(paths: Sequence[Path], channels: int) -> list[Case]:
         if path.is_dir():
             files += _scans_in(path)
         elif path.suffix.lower() in MANIFEST_SUFFIXES:
-            sides = _read_manifest(path, findings)[0].sides
-            listed = sides["test"] or sides["train"] + sides["val"]
-            findings.raise_faults(path)
-            if not listed:
-                raise UserError(f"{path} lists no scans. Give the folder that holds them.")
-            cases += [replace(case, label=None) for case in listed]
+            cases += _listed_inputs(path, channel_names)
         else:
             files.append(path)
     named = _by_name(dict.fromkeys(cases + _grouped_inputs(list(dict.fromkeys(files)), channels)), findings)
@@ -159,20 +156,13 @@ def _paired_cases(root: Path, declared_channels: int, findings: Findings) -> lis
     label_files = _by_name((Case(case_name(file), (file,)) for file in list_volumes(label_folder)), findings)
     labels = {name_key(name): case.images[0] for name, case in label_files.items()}
     # The labels tell whether scan_0001 is a case, or the second channel of "scan".
-    pairs_whole_names = any(name_key(case_name(image)) in labels for image in images)
-    cases, channel_files = [], []
-    for image in images:
-        name, channel = split_channel(image)
-        is_case = name_key(case_name(image)) in labels or (pairs_whole_names and name_key(name) not in labels)
-        if channel is None or is_case:
-            cases.append(Case(case_name(image), (image,)))
-        else:
-            channel_files.append(image)
-    groups = _channel_groups(channel_files)
+    suffixed = [image for image in images if split_channel(image)[1] is not None]
+    has_channel_files = any(name_key(split_channel(image)[0]) in labels for image in suffixed)
+    channel_files = {image for image in suffixed if has_channel_files and name_key(case_name(image)) not in labels}
+    cases = [Case(case_name(image), (image,)) for image in images if image not in channel_files]
+    groups = _channel_groups(sorted(channel_files))
     counts = sorted(max(group) + 1 for group in groups)
-    for group in groups:
-        name = split_channel(group[min(group)])[0]
-        cases.append(_channel_case(name, group, declared_channels or counts[len(counts) // 2]))
+    cases += [_channel_case(group, declared_channels or counts[len(counts) // 2]) for group in groups]
 
     cases = [replace(case, label=labels.get(name_key(case.name))) for case in cases]
     findings.faults += [
@@ -195,7 +185,8 @@ def _channel_groups(files: Iterable[Path]) -> list[dict[int, Path]]:
     return [group for same_name in groups.values() for group in same_name]
 
 
-def _channel_case(name: str, group: dict[int, Path], channels: int) -> Case:
+def _channel_case(group: dict[int, Path], channels: int) -> Case:
+    name = split_channel(group[min(group)])[0]
     if list(group) == [0] and _holds(group[0], channels):
         return Case(name, (group[0],))
     return Case(name, channel_paths(group, channels))
@@ -206,6 +197,21 @@ def _holds(file: Path, channels: int) -> bool:
     with suppress(UserError):
         return channels == 1 or NiftiFile(file, ReadOptions("sform", max_voxels=2**63)).channels == channels
     return False
+
+
+def _listed_inputs(path: Path, channel_names: Sequence[str]) -> list[Case]:
+    findings = Findings()
+    manifest, _ = _read_manifest(path, findings)
+    findings.raise_faults(path)
+    cases = manifest.sides["test"] or manifest.sides["train"] + manifest.sides["val"]
+    if not cases:
+        raise UserError(f"{path} lists no scans. Give the folder that holds them.")
+    columns, wanted = ([field_key(name) for name in names] for names in (manifest.channel_names, channel_names))
+    order = [columns.index(name) for name in wanted] if sorted(set(columns)) == sorted(wanted) else []
+    return [
+        Case(case.name, tuple(case.images[i] for i in order) if len(order) == len(case.images) else case.images)
+        for case in cases
+    ]
 
 
 def _scans_in(folder: Path) -> list[Path]:
@@ -222,10 +228,13 @@ def _grouped_inputs(files: list[Path], channels: int) -> list[Case]:
     headers = {file.with_name(case_name(file)) for file in files if volume_kind(file) == "hdr"}
     files = [file for file in files if volume_kind(file) != "img" or file.with_name(case_name(file)) not in headers]
     cases = [Case(case_name(file), (file,)) for file in files if split_channel(file)[1] is None]
-    for group in _channel_groups(file for file in files if split_channel(file)[1] is not None):
-        if list(group) != [0] and all(_holds(file, channels) for file in group.values()):
+    groups = _channel_groups(file for file in files if split_channel(file)[1] is not None)
+    # Several names that all have _0000 to _000N have channels, even if the network takes another number of them.
+    are_channels = len(groups) > 1 and all(sorted(group) == list(range(len(groups[0]))) for group in groups)
+    for group in groups:
+        if not are_channels and list(group) != [0] and all(_holds(file, channels) for file in group.values()):
             # Each is a whole scan, so the numbers count cases and not channels.
             cases += [Case(case_name(file), (file,)) for file in group.values()]
         else:
-            cases.append(_channel_case(split_channel(group[min(group)])[0], group, channels))
+            cases.append(_channel_case(group, channels))
     return cases

@@ -83,7 +83,7 @@ def read_datalist(path: Path, content: Any, findings: Findings) -> Manifest:
 def _records(path: Path, content: Any) -> Iterator[tuple[str, str, Any]]:
     if not isinstance(content, list | dict):
         raise UserError(f'{path} is not a datalist. Write it like {{"training": [{{"image": ..., "label": ...}}]}}.')
-    sections = {"training": content} if isinstance(content, list) else by_field(content)
+    sections: dict[str, Any] = {"training": content} if isinstance(content, list) else by_field(content)
     if isinstance(sections.get("dataset"), dict):  # nnU-Net v2 can list its files by case name.
         for name, record in sections["dataset"].items():
             yield f"{path}, case {name}", "train", {"case": name, **record} if isinstance(record, dict) else record
@@ -97,8 +97,10 @@ def _records(path: Path, content: Any) -> Iterator[tuple[str, str, Any]]:
 def _is_header(keys: list[str]) -> bool:
     if any(re.search(r"(nii|hdr)(gz)?$", key) for key in keys):
         return False
-    named_column = find_field(keys, [*_LABEL_FIELDS, *CASE_COLUMNS, *SUBJECT_COLUMNS])
-    return "image" in keys or (sum(map(bool, keys)) > 1 and bool(named_column or any(map(_IMAGE_TITLE.match, keys))))
+    channels = [found[1] for key in keys if (found := _IMAGE_TITLE.fullmatch(key))]
+    other_column = find_field(keys, [*_LABEL_FIELDS, *CASE_COLUMNS, *SUBJECT_COLUMNS])
+    # One cell that merely starts with "image" may be a title above the table.
+    return "" in channels or len(channels) > 1 or (other_column is not None and sum(map(bool, keys)) > 1)
 
 
 def _channel_columns(

@@ -52,8 +52,11 @@ def pick(content: Mapping[str, T], *spellings: str) -> T | None:
 
 
 def whole_number(value: object) -> int | None:
-    """The integer in 2, 2.0, " 2" or "2,0"; None for anything else. "1.000" could be a thousand, so it is None."""
-    found = re.fullmatch(r"([+-]?\d+)([.,]00?)?", clean(value).replace("\u2212", "-"))
+    """The integer in 2, 2.0, "2,0" or "2e+00"; None for anything else, also "1.000", which could be a thousand."""
+    text = clean(value).replace("\u2212", "-")
+    if re.fullmatch(r"[+-]?\d(\.\d+)?[eE][+-]\d\d", text):
+        text = str(float(text))
+    found = re.fullmatch(r"([+-]?\d+)([.,]00?)?", text)
     return int(found[1]) if found else None
 
 
