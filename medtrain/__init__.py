@@ -12,8 +12,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "config.compose": ["load_config"],
     "config.schema": ["Config"],
-    "engine.training": ["train", "build_engines"],
-    "engine.factory": ["Engines"],
+    "engine.training": ["train", "build_engines", "Engines"],
     "engine.predict": ["predict"],
     "engine.losses": ["DiceCrossEntropy"],
     "engine.objectives": ["Supervised", "Consistency"],

@@ -19,8 +19,11 @@ COMMANDS = {
     "train": "Train a network, or resume a run.",
     "check": "List every fault in a dataset, and show the plan that it would get.",
     "doctor": "Test whether a config runs correctly on these ranks.",
+    "crossval": "Train every fold, and score each case out of fold.",
     "predict": "Segment scans with a trained run.",
     "evaluate": "Score masks against labels.",
+    "report": "Write one HTML page on a run, a cross-validation or several runs.",
+    "export": "Write a MONAI bundle or an ONNX model.",
 }
 
 

@@ -16,6 +16,8 @@ T = TypeVar("T")
 PLAIN_LINE_SECONDS = 10
 
 terminal = Console(markup=False, emoji=False, highlight=False)
+if not terminal.is_terminal:
+    terminal.width = 200  # A log file has no width to fit, so its rows are not folded.
 log = logging.getLogger("medtrain")
 log.setLevel(logging.INFO)
 log.propagate = False
@@ -65,8 +67,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         grid.add_column(title, justify="right" if position else "left", overflow="fold")
     for row in rows:
         grid.add_row(*row)
-    # A log file has no width to fit, so its rows are never folded.
-    terminal.print(grid, width=None if terminal.is_terminal else 200, crop=False)
+    terminal.print(grid)
 
 
 def clock(seconds: float) -> str:

@@ -1,0 +1,95 @@
+"""Stop signals, and keeping child processes from outliving their parent."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+# Wrappers such as `make` pass on a Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 0.1
+
+
+class SignalListener:
+    """Notes stop signals, even while the main thread is stuck in C and Python's handlers cannot run."""
+
+    def __init__(self, in_main_thread: Callable[[int], None] = lambda _: None) -> None:
+        self.received = 0
+        self.insisted = False
+        """Whether Ctrl-C has come twice."""
+        self._in_main_thread = in_main_thread
+        self._first_interrupt: float | None = None
+        self._previous: dict[int, Any] = {}
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+
+    def __enter__(self) -> "SignalListener":
+        if threading.current_thread() is threading.main_thread():
+            self._previous_descriptor = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        return self
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self.received = self.received or number
+        self._in_main_thread(number)
+
+    def listen(self, seconds: float) -> None:
+        """Wait for signals for at most this long."""
+        self._reader.settimeout(seconds)
+        with suppress(OSError):
+            for number in self._reader.recv(64):
+                if number in STOP_SIGNALS:
+                    self.received = self.received or number
+                if number == signal.SIGINT:
+                    self._first_interrupt = self._first_interrupt or time.monotonic()
+                    self.insisted |= time.monotonic() - self._first_interrupt > _ECHO_SECONDS
+
+    def wake(self) -> None:
+        """Make a `listen` in another thread return."""
+        self._writer.send(b"\0")
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous:
+            signal.set_wakeup_fd(self._previous_descriptor)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        self._reader.close()
+        self._writer.close()
+
+
+def signal_name(number: int) -> str:
+    return "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+
+
+def die_with_parent(parent: int) -> None:
+    """Have Linux kill this process when its parent ends, whatever it is doing then."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def follow_parent(parent: int) -> None:
+    """The portable, slower form of `die_with_parent`, which also works before a child's own code starts."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="medtrain-parent", daemon=True).start()
+
+
+def become_loader_worker(_worker_id: int) -> None:
+    """Schedulers and terminals signal every process of a job; a worker must live on until its rank has saved."""
+    signal.set_wakeup_fd(-1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    die_with_parent(os.getppid())

@@ -1,0 +1,155 @@
+"""Starting ranks on this machine with `idist.spawn`, and staying to supervise them."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import register_after_fork
+from typing import Any, NoReturn
+
+import ignite.distributed as idist
+import torch.distributed as dist
+
+from medtrain import console
+from medtrain.distributed import diagnosis
+from medtrain.distributed.board import Board, Verdict
+from medtrain.distributed.placement import Placement, apply_environment, environment_with
+from medtrain.distributed.rendezvous import LOOPBACK, host_store, loopback_environment, wait_without_limit
+from medtrain.distributed.signals import (
+    STOP_SIGNALS,
+    SignalListener,
+    die_with_parent,
+    follow_parent,
+    signal_name,
+)
+from medtrain.errors import MedtrainError, RunFailed
+
+RankTask = Callable[[Placement, dist.Store], Any]
+_GRACE_SECONDS = 5.0
+_START_SECONDS = 120.0
+
+
+class _Rank:
+    """What each child runs."""
+
+    def __init__(self, task: RankTask, size: int, port: int, hidden: dict[str, str | None]) -> None:
+        self.task, self.size, self.port, self.hidden, self.parent = task, size, port, hidden, os.getpid()
+        self.born = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.be_born()
+
+    def be_born(self) -> None:
+        """Runs before ignite's rendezvous, where an orphan would otherwise wait for its dead parent."""
+        if self.born:
+            return  # This is a later fork, such as a loader worker.
+        self.born = True
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        follow_parent(self.parent)
+
+    def __call__(self, rank: int) -> NoReturn:
+        die_with_parent(self.parent)
+        apply_environment(self.hidden)
+        wait_without_limit()
+        store = dist.PrefixStore("medtrain", dist.TCPStore(LOOPBACK, self.port))
+        try:
+            result = self.task(Placement("spawn", rank, self.size, rank), store)
+            if rank == 0:
+                store.set("result", pickle.dumps(result))
+                store.wait(["result"])
+            exit_code = 0
+        except MedtrainError as error:
+            exit_code = error.exit_code
+        console.close()
+        os._exit(exit_code)
+
+
+def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seconds: float) -> Any:
+    """Run `task` in `size` new processes, and return rank 0's result or raise the job's first cause."""
+    # The kernel picks the port and this process holds it, so two jobs cannot meet.
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    # Inside a batch script, ignite would take each child for the one SLURM task.
+    hidden = {"SLURM_JOB_ID": os.environ.get("SLURM_JOB_ID")}
+    environment = {"SLURM_JOB_ID": None, "TORCHELASTIC_USE_AGENT_STORE": "True", **loopback_environment()}
+    if backend == "gloo":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    entry = _Rank(task, size, port, hidden)
+    if start_method == "fork":
+        register_after_fork(entry, _Rank.be_born)
+    strangers = set(multiprocessing.active_children())
+    with SignalListener() as signals, environment_with(environment):
+        idist.spawn(
+            backend,
+            entry,
+            args=(),
+            nproc_per_node=size,
+            master_addr=LOOPBACK,
+            master_port=port,
+            start_method=start_method,
+            join=False,
+            timeout=timedelta(seconds=stall_seconds + _START_SECONDS),
+        )
+        # idist.spawn keeps the handles to itself. Children are numbered in the order they started.
+        children = set(multiprocessing.active_children()) - strangers
+        ranks = sorted(children, key=lambda child: int(child.name.rpartition("-")[2]))
+        try:
+            store = dist.PrefixStore("medtrain", host_store(listener))
+            verdict = _supervise(ranks, Board(store, size), signals, stall_seconds)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+    if verdict:
+        raise verdict.as_error()
+    if not store.check(["result"]):
+        raise RunFailed("The ranks exited before their work was done. Look for an `os._exit` in your code.")
+    return pickle.loads(store.get("result"))
+
+
+def _supervise(ranks: list[BaseProcess], board: Board, signals: SignalListener, stall_seconds: float) -> Verdict | None:
+    serials: list[int] = []
+    give_up_at = time.monotonic() + stall_seconds + _START_SECONDS
+    while not (verdict := board.verdict()):
+        signals.listen(0.05)
+        exit_codes = [process.exitcode for process in ranks]
+        statuses = board.statuses()
+        if serials != (serials := [status.serial for status in statuses.values()]):
+            give_up_at = time.monotonic() + stall_seconds + _GRACE_SECONDS
+        if signals.received:
+            board.post_signal(signals.received)
+        if signals.insisted:
+            board.propose(Verdict("Stopped at once by a second Ctrl-C.", 128 + signal.SIGINT))
+        elif signals.received and not statuses:
+            return Verdict(f"Stopped by {signal_name(signals.received)}.", 128 + signals.received)
+        elif any(exit_codes):
+            board.propose(_death(*next((rank, code) for rank, code in enumerate(exit_codes) if code)))
+        elif None not in exit_codes:
+            return board.verdict()
+        elif time.monotonic() > give_up_at:
+            everyone = set(range(len(ranks)))
+            board.propose(Verdict(diagnosis.stall("No rank answers any more.", statuses, everyone, len(ranks))))
+    # The ranks that can, read the verdict, record it in the run folder and leave.
+    deadline = time.monotonic() + (_GRACE_SECONDS if board.statuses() else 0)
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    return verdict
+
+
+def _death(rank: int, exit_code: int) -> Verdict:
+    if -exit_code in STOP_SIGNALS:
+        return Verdict(f"Stopped by {signal_name(-exit_code)}.", 128 - exit_code)
+    if exit_code > 0:
+        return Verdict(f"rank {rank} exited with code {exit_code} before its work was done.")
+    hint = ", perhaps for lack of memory" if -exit_code == signal.SIGKILL else ""
+    return Verdict(
+        f"rank {rank} was killed by {signal_name(-exit_code)}{hint}. The same command resumes from the last checkpoint."
+    )

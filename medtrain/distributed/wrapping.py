@@ -1,0 +1,73 @@
+"""ignite's `auto_model` and `auto_dataloader`, held back from the ways in which they change a result."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any
+
+import ignite.distributed as idist
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import BatchSampler, Dataset
+
+from medtrain.distributed.signals import become_loader_worker
+from medtrain.distributed.world import World
+
+
+def replicate(module: nn.Module, world: World) -> nn.Module:
+    """`module` under DDP. With one rank it stays bare, where `auto_model` would reach for `DataParallel`."""
+    if world.size == 1:
+        return module
+    # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which would
+    # make the first step of a resumed run add its gradients in another order.
+    options: dict[str, Any] = {
+        "process_group": world.gradient_group,
+        "find_unused_parameters": True,
+        "gradient_as_bucket_view": True,
+    }
+    # auto_model takes the local rank for the device index, and any GPU that it sees for the device.
+    if torch.cuda.is_available() and world.device != torch.device("cuda", idist.get_local_rank()):
+        return DistributedDataParallel(module, **options)
+    with _quiet_ignite():
+        return idist.auto_model(module, **options)
+
+
+def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> Any:
+    """A loader of `batches[step]` for each step.
+
+    Each item is already this rank's share of a batch. A batch sampler is the one thing that `auto_dataloader` leaves
+    as it is, so it can neither resize, shuffle nor reseed.
+    """
+    options: dict[str, Any] = {}
+    if workers:
+        options = {
+            # auto_dataloader divides the workers among the ranks of a host.
+            "num_workers": workers * idist.get_nproc_per_node(),
+            "worker_init_fn": become_loader_worker,
+            "multiprocessing_context": "fork" if sys.platform == "linux" else "spawn",
+        }
+    with _quiet_ignite():
+        return idist.auto_dataloader(
+            batches,
+            batch_sampler=BatchSampler(steps, batch_size=1, drop_last=False),
+            collate_fn=itemgetter(0),
+            generator=torch.Generator(),
+            pin_memory=world.device.type == "cuda",
+            **options,
+        )
+
+
+@contextmanager
+def _quiet_ignite() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Found batch_sampler")
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,102 @@
+"""Everything that is settled before a network is built: the data, the split, the plan and the resolved config."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from medtrain import console
+from medtrain.config.compose import resolve
+from medtrain.config.schema import Config, DataConfig
+from medtrain.data.cache import CaseCache, cache_root
+from medtrain.data.check import check_dataset
+from medtrain.data.dataset import Dataset, Split
+from medtrain.data.nifti import ReadOptions
+from medtrain.data.plan import Plan
+from medtrain.data.planner import Hardware
+from medtrain.data.synthetic import ensure_dataset
+from medtrain.distributed.world import World
+from medtrain.engine.agreement import data_fingerprint, require_same
+
+_WIDE_NETWORK = 32
+_RATE_TIMES_WIDTH = 0.064
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    """With the plan's values filled in and the components resolved."""
+    dataset: Dataset
+    split: Split
+    plan: Plan
+    cache: CaseCache
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions.of(self.config.data)
+
+
+def open_dataset(config: DataConfig, threads: int) -> Dataset:
+    """The checked dataset, generated first if the config names none."""
+    cache = cache_root(config)
+    root = Path(config.root) if config.root else ensure_dataset(cache, config.synthetic)
+    return check_dataset(root, config, cache, threads)
+
+
+def open_dataset_together(config: DataConfig, world: World) -> Dataset:
+    dataset = world.host_leader_first(lambda: open_dataset(config, world.cores * world.ranks_on_host))
+    require_same("data", data_fingerprint(dataset, dataset.splits[config.fold]), world)
+    for warning in dataset.warnings:
+        console.warn(warning)
+    return dataset
+
+
+def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experiment:
+    """Fill the cache on each host."""
+    split = dataset.splits[config.data.fold]
+    cache = CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data))
+    if world.leads_host:
+        cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
+    world.barrier()
+    return Experiment(settled(config, plan), dataset, split, plan, cache)
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    return Hardware(device.type, memory)
+
+
+def settled(config: Config, plan: Plan) -> Config:
+    """`config` with the plan's value for each setting that was left unset."""
+    config = deepcopy(config)
+    stored = plan.to_json()
+    for section, names in (
+        (config.data, ("spacing", "patch_size", "foreground_share", "mirror_axes", "activation")),
+        (config.trainer, ("batch_size", "max_steps", "steps_per_epoch")),
+    ):
+        for name in names:
+            if getattr(section, name) is None:
+                setattr(section, name, stored[name])
+    if config.validation.every_steps is None:
+        config.validation.every_steps = plan.validate_every
+    return resolve(config, plan_variables(plan))
+
+
+def plan_variables(plan: Plan) -> dict[str, Any]:
+    """What `${plan.NAME}` stands for in a component."""
+    stored = plan.to_json()
+    return stored | {
+        "in_channels": plan.in_channels,
+        "out_channels": plan.out_channels,
+        "softmax": plan.activation == "softmax",
+        "sigmoid": plan.activation == "sigmoid",
+        "downsampling": stored["strides"][1:],
+        "deep_supervision": plan.features[0] >= _WIDE_NETWORK,
+        "deep_heads": min(len(plan.strides) - 2, 3),
+        # Adam's best rate falls in step with the width of a network.
+        "learning_rate": round(_RATE_TIMES_WIDTH / plan.features[0], 5),
+    }

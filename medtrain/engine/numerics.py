@@ -1,0 +1,46 @@
+"""Process-wide settings that trade speed against the last bits."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type == "cpu":
+        return None
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, which must then zero its pages for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        with suppress(OSError, AttributeError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def numerics(exact: bool, device: torch.device) -> Iterator[None]:
+    with ExitStack() as undo:
+        if device.type == "cpu":
+            keep_freed_memory()
+        if exact:
+            # A sum that is split over threads depends on how many there are.
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        if device.type == "cuda":
+            undo.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=not exact, deterministic=exact))
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
+            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(exact)
+        yield

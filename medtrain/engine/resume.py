@@ -1,0 +1,75 @@
+"""Deciding whether a command starts a run, resumes it, extends it or must be refused."""
+
+from dataclasses import replace
+from typing import Any
+
+from medtrain import console
+from medtrain.config.schema import Config
+from medtrain.data.dataset import Dataset
+from medtrain.data.plan import Plan
+from medtrain.engine.agreement import data_fingerprint, deciding_settings, differences, versions
+from medtrain.engine.checkpoints import newest_checkpoint
+from medtrain.engine.experiment import settled
+from medtrain.errors import UserError
+from medtrain.rundir import RunDir
+
+
+def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
+    """What a checkpoint says of the run that it belongs to. `config` is as the user gave it."""
+    # The run folder may move, so it is left unresolved.
+    portable = settled(replace(config, run=replace(config.run, dir=None)), plan)
+    return {
+        "settings": deciding_settings(portable),
+        "data": data_fingerprint(dataset, dataset.splits[config.data.fold]),
+        "plan": plan.to_json(),
+        "versions": versions(),
+    }
+
+
+def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan, dict[str, Any]] | None:
+    """The plan and checkpoint to go on from, or `None` for a new run."""
+    stored = newest_checkpoint(run)
+    if stored is None:
+        if run.model.exists():
+            raise UserError(f"{run.path} holds a trained model but no checkpoint to resume. Choose another run.dir.")
+        return None
+    # The stored plan stands, though another machine or release might plan otherwise.
+    plan = Plan.from_json(stored["plan"])
+    planned_steps = plan.max_steps
+    plan = replace(
+        plan,
+        max_steps=max(planned_steps, config.trainer.max_steps or 0),
+        validate_every=plan.validate_every if config.validation.every_steps is None else config.validation.every_steps,
+    )
+    now = identity(config, dataset, plan)
+    before = dict(stored["settings"])
+    if plan.max_steps > planned_steps:
+        before["trainer.max_steps"] = plan.max_steps
+    if config.trainer.budget is None:
+        before["trainer.budget"] = None
+    changes = differences(before, _comparable(now["settings"], before), "in the run", "now")
+    changes += differences(stored["data"], now["data"], "in the run", "now")
+    if changes:
+        raise UserError(
+            "\n".join(
+                [
+                    f"{run.path} holds a run at step {stored['step']}, and these changes would alter its result:",
+                    *changes,
+                    "Undo them to resume. To train anew, choose another run.dir; trainer.init_from keeps the weights.",
+                ]
+            )
+        )
+    if lines := differences(stored["versions"], now["versions"], "in the run", "now"):
+        console.warn("\n".join(["Library versions have changed, so the last bits of the result may differ:", *lines]))
+    if plan.max_steps > planned_steps:
+        stored["extended_from"] = planned_steps
+        stored["progress"] |= {"stopped_early": False, "stale_validations": 0}
+    return plan, stored
+
+
+def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that were added after the run was stored, as long as they are at their defaults."""
+    defaults = deciding_settings(Config(scheduler={"_target_": ""}))
+    return {
+        key: value for key, value in settings.items() if key in stored or key not in defaults or value != defaults[key]
+    }
