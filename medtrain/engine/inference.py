@@ -18,6 +18,7 @@ from medtrain import heartbeat
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.data.plan import Plan
 from medtrain.data.preprocess import Taps, shrinking_axes_first
+from medtrain.engine.network import is_channels_last
 from medtrain.engine.windows import Window, blend, cut, spans, windows_over
 from medtrain.errors import RunFailed, UserError
 
@@ -59,7 +60,7 @@ class Segmenter:
         self._window_batch = max(min(window_batch, BATCH_BYTES // window_bytes), 1)
         mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in plan.mirror_axes] if mirror else []
         self._flips = [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
-        self._memory_format = _memory_format(network)
+        self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
         self.slab_bytes = SLAB_BYTES
         # Ranks that share windows must cut the same strips, whatever their GPUs.
         if self.device.type == "cuda" and map_batches is None:
@@ -207,10 +208,3 @@ def _beating(batch: torch.Tensor) -> torch.Tensor:
     """A batch that another rank computed is progress too."""
     heartbeat.beat()
     return batch
-
-
-def _memory_format(network: torch.nn.Module) -> torch.memory_format:
-    # A weight with one input channel or a 1×1×1 kernel is contiguous in both formats, so it shows nothing.
-    telling = (weight for weight in network.parameters() if weight.ndim == 5 and not weight.is_contiguous())
-    channels_last = any(weight.is_contiguous(memory_format=torch.channels_last_3d) for weight in telling)
-    return torch.channels_last_3d if channels_last else torch.contiguous_format

@@ -1,0 +1,34 @@
+"""`medtrain predict`: segment scans with a trained run."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a cross-validation folder")
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a scan, a folder of scans or a manifest")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one <case>.nii.gz per scan")
+    parser.add_argument("--weights", choices=("final", "best"), default="final", help="(default: %(default)s)")
+    parser.add_argument("--mirror", action="store_true", help="average over the plan's mirror axes; up to 8× slower")
+    parser.add_argument("--largest-component", action="store_true", help="keep only each structure's largest part")
+    parser.add_argument("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz")
+    parser.add_argument("--skip-existing", action="store_true", help="leave cases that are finished as they are")
+    parser.add_argument("--trust-code", action="store_true", help="let the run's config import and call anything")
+    parser.add_argument("--overlap", type=float, metavar="SHARE", help="of neighbouring windows (default: the run's)")
+    parser.add_argument("--window-batch", type=int, metavar="N", help="windows per network call (default: the run's)")
+    parser.add_argument(
+        "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
+    )
+    parser.add_argument(
+        "--max-voxels", type=int, default=2**31, metavar="N", help="refuse larger scans (default: %(default)s)"
+    )
+    parser.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per GPU, else one)")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: %(default)s)")
+    parser.add_argument("--threads", type=int, metavar="N", help="per process (default: the cores, divided)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from medtrain.engine.predict import predict
+
+    predict(**vars(arguments), _fresh_process=True)
+    return 0
