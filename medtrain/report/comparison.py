@@ -1,0 +1,122 @@
+"""How studies differ: in Dice on the cases that they share, and in their settings."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from medtrain.engine.agreement import flatten
+from medtrain.report.studies import CaseScores, Study
+from medtrain.scoring.summary import BOOTSTRAP_SEED, RESAMPLES
+
+
+@dataclass(frozen=True)
+class Difference:
+    label: str | None
+    """`None` for the mean over labels."""
+    baseline: float
+    candidate: float
+    interval: tuple[float, float] | None
+    higher: int
+    lower: int
+    """The numbers of cases where the candidate's Dice is higher, and lower."""
+
+    @property
+    def gain(self) -> float:
+        return self.candidate - self.baseline
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Study
+    candidate: Study
+    cases: int
+    relabelled: int
+    """Cases that have the same name in both and another reference, and so are left out."""
+    differences: list[Difference]
+
+    @property
+    def reach(self) -> float:
+        """The largest distance from zero that a chart of the differences must show."""
+        return max(abs(end) for row in self.differences for end in (row.gain, *(row.interval or ()))) or 1.0
+
+
+def compare_all(studies: Sequence[Study]) -> list[Comparison]:
+    """Each study against the first one before it with which it shares cases."""
+    found = (
+        next(filter(None, (compare(baseline, candidate) for baseline in studies[:position])), None)
+        for position, candidate in enumerate(studies)
+    )
+    return [comparison for comparison in found if comparison]
+
+
+def compare(baseline: Study, candidate: Study) -> Comparison | None:
+    labels = [label for label in baseline.labels if label in candidate.labels]
+    theirs = {case.name: case for case in candidate.cases}
+    ours = sorted(baseline.cases, key=lambda case: case.name)
+    namesakes = [(case, theirs[case.name]) for case in ours if case.name in theirs]
+    pairs = [pair for pair in namesakes if _have_one_reference(*pair, labels)]
+    if not pairs or not labels:
+        return None
+    dice = np.array([[[case.by_label[label].dice for label in labels] for case in pair] for pair in pairs], dtype=float)
+    differences = _differences(dice, labels)
+    return (
+        Comparison(baseline, candidate, len(pairs), len(namesakes) - len(pairs), differences) if differences else None
+    )
+
+
+def _have_one_reference(first: CaseScores, second: CaseScores, labels: Sequence[str]) -> bool:
+    """Unrelated datasets often number their cases alike, and the labelled volumes tell them apart."""
+    return all(
+        label in first.by_label
+        and label in second.by_label
+        and math.isclose(first.by_label[label].reference_ml, second.by_label[label].reference_ml, rel_tol=1e-6)
+        for label in labels
+    )
+
+
+def _differences(dice: np.ndarray, labels: Sequence[str]) -> list[Difference]:
+    """`dice` is indexed by case, side and label, and is NaN where a label is absent.
+
+    This is a difference of means and not a mean of differences, which would drop a false positive that only one side
+    makes. Both sides get the same draw of cases, which is what pairs them.
+    """
+    draws = np.random.default_rng(BOOTSTRAP_SEED).integers(len(dice), size=(RESAMPLES, len(dice)))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A mean of no values is NaN, as wanted.
+        means = _with_mean(np.nanmean(dice, axis=0))
+        resampled = _with_mean(np.array([np.nanmean(dice[draw], axis=0) for draw in draws]))
+        intervals = np.nanpercentile(resampled[:, 1] - resampled[:, 0], [2.5, 97.5], axis=0)
+        per_case = _with_mean(dice)
+    gains = per_case[:, 1] - per_case[:, 0]
+    scored_cases = np.count_nonzero(~np.isnan(per_case), axis=0).min(axis=0)
+    return [
+        Difference(
+            label,
+            baseline=float(means[0, column]),
+            candidate=float(means[1, column]),
+            # One case would give an interval of no width, which reads as certainty.
+            interval=tuple(intervals[:, column].tolist()) if scored_cases[column] > 1 else None,
+            higher=int((gains[:, column] > 0).sum()),
+            lower=int((gains[:, column] < 0).sum()),
+        )
+        for column, label in enumerate([*labels, None])
+        if scored_cases[column]
+    ]
+
+
+def _with_mean(per_label: np.ndarray) -> np.ndarray:
+    return np.concatenate([per_label, np.nanmean(per_label, axis=-1, keepdims=True)], axis=-1)
+
+
+def differing_settings(studies: Sequence[Study]) -> dict[str, list[Any]]:
+    """Each setting on which the studies disagree, with a value per study. A first fold stands for all."""
+    settings = [flatten(study.runs[0].config) for study in studies]
+    rows = {key: [each.get(key) for each in settings] for of_study in settings for key in of_study}
+    return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}

@@ -1,0 +1,149 @@
+"""What the folders given to `medtrain report` hold. Nothing in them is executed or resolved."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from medtrain.config.layers import read_yaml
+from medtrain.errors import UserError
+from medtrain.files import read_text
+from medtrain.report.curves import Curves, read_curves
+from medtrain.rundir import RunDir
+from medtrain.scoring.metrics import Score
+from medtrain.scoring.summary import summarize
+from medtrain.scoring.table import read_cases
+
+COMPLETED = "completed"
+UNFINISHED = "unfinished"
+"""Still going, or killed with no time to write a summary."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One training: a run folder, or one fold of a cross-validation."""
+
+    folder: RunDir
+    summary: dict[str, Any]
+    config: dict[str, Any]
+    config_text: str
+    curves: Curves
+    scores: list[Score]
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    @property
+    def status(self) -> str:
+        return str(self.summary.get("status", UNFINISHED))
+
+    @property
+    def step(self) -> int:
+        return self.summary.get("step", self.curves.last_step)
+
+
+@dataclass(frozen=True)
+class CaseScores:
+    name: str
+    by_label: dict[str, Score]
+
+    @property
+    def dice(self) -> float | None:
+        """The mean over the labels that are in the reference or the prediction."""
+        defined = [score.dice for score in self.by_label.values() if score.dice is not None]
+        return fmean(defined) if defined else None
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """One RUN argument: a run, a cross-validation, or the result of `medtrain evaluate`, which has no runs."""
+
+    name: str
+    path: Path
+    status: str
+    is_crossval: bool
+    runs: list[Run]
+    scores: list[Score]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(score.label for score in self.scores))
+
+    @cached_property
+    def statistics(self) -> dict[str, Any] | None:
+        return summarize(self.scores) if self.scores else None
+
+    @cached_property
+    def cases(self) -> list[CaseScores]:
+        """Lowest Dice first; cases that have none come last."""
+        cases: dict[str, CaseScores] = {}
+        for score in self.scores:
+            cases.setdefault(score.case, CaseScores(score.case, {})).by_label[score.label] = score
+        return sorted(cases.values(), key=lambda case: (case.dice is None, case.dice or 0.0, case.name))
+
+
+def read_studies(paths: Sequence[Path]) -> list[Study]:
+    folders = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))  # noqa: PTH100 (keeps links)
+    return [_read_study(name, folder) for name, folder in zip(_distinct_names(folders), folders, strict=True)]
+
+
+def _distinct_names(folders: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    return [str(Path(*folder.parts[-depth:])) for folder in folders]
+
+
+def _read_study(name: str, path: Path) -> Study:
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where a parent may not be read)
+        raise UserError(f"There is no run folder {path}. Give a folder that `medtrain train` or `crossval` wrote.")
+    folder = RunDir(path)
+    summary = folder.read_summary() or {}
+    fold_paths = [entry for entry in path.glob("fold-*/") if re.fullmatch("fold-[0-9]+", entry.name)]
+    if fold_paths or "folds" in summary:
+        fold_paths.sort(key=lambda entry: int(entry.name.removeprefix("fold-")))
+        return _crossval(name, folder, summary, [_read_run(RunDir(entry)) for entry in fold_paths])
+    if "evaluation" in summary:
+        return Study(name, path, COMPLETED, False, [], _read_scores(folder))
+    if not summary and not folder.plan.exists():
+        raise UserError(
+            f"{path} has no plan.json, summary.json or folds, so it is no run folder. "
+            f"To report on the runs inside it, give {path / '*'}."
+        )
+    run = _read_run(folder)
+    return Study(name, path, run.status, False, [run], run.scores)
+
+
+def _crossval(name: str, folder: RunDir, summary: dict[str, Any], folds: list[Run]) -> Study:
+    status = str(summary.get("status", COMPLETED if summary else UNFINISHED))
+    if status == COMPLETED and all(fold.status == COMPLETED for fold in folds):
+        return Study(name, folder.path, COMPLETED, True, folds, _read_scores(folder))
+    # The out-of-fold table is missing or older than the folds, so the finished ones speak for themselves.
+    pooled = {(score.case, score.label): score for fold in folds for score in fold.scores}
+    return Study(name, folder.path, UNFINISHED if status == COMPLETED else status, True, folds, list(pooled.values()))
+
+
+def _read_run(folder: RunDir) -> Run:
+    summary, has_config = folder.read_summary() or {}, folder.config.exists()
+    return Run(
+        folder,
+        summary,
+        read_yaml(folder.config) if has_config else {},
+        read_text(folder.config) if has_config else "",
+        read_curves(folder.history),
+        # A run that is being extended still has the table of its earlier end.
+        _read_scores(folder) if summary.get("status") == COMPLETED else [],
+    )
+
+
+def _read_scores(folder: RunDir) -> list[Score]:
+    scores = read_cases(folder.cases)
+    if len({(score.case, score.label) for score in scores}) < len(scores):
+        raise UserError(f"{folder.cases} has two rows for one case and label. Restore the file that medtrain wrote.")
+    return scores

@@ -1,0 +1,60 @@
+"""Finding the dataset that a run was trained on again, and making sure that it is the same."""
+
+from pathlib import Path
+
+from medtrain.config.schema import Config, DataConfig, SyntheticConfig
+from medtrain.config.settings import check_limits
+from medtrain.data.dataset import Dataset
+from medtrain.engine.agreement import data_fingerprint
+from medtrain.engine.experiment import open_dataset
+from medtrain.engine.weights import checksum
+from medtrain.errors import UserError
+from medtrain.report.studies import Run
+
+_READING_SETTINGS = ("root", "fold", "labels", "ignore_label", "affine", "max_voxels")
+"""Not `cache_dir`: a stranger's config must not choose where this machine writes."""
+_CHECK_THREADS = 4
+
+
+def find_training_data(run: Run, moved_to: Path | None) -> Dataset:
+    """The dataset at `moved_to` or else at the run's own `data.root`, whichever has the run's fingerprint."""
+    config = _data_config(run)
+    reasons = []
+    # Runs on several datasets can share a report, and one --data-root cannot be right for them all.
+    for root in dict.fromkeys([str(moved_to), config.root] if moved_to else [config.root]):
+        config.root = root
+        try:
+            return _verified(config, run)
+        except UserError as error:
+            reasons.append(error)
+    raise reasons[0]
+
+
+def _verified(config: DataConfig, run: Run) -> Dataset:
+    mend = "Give --data-root the dataset that the run was trained on."
+    if config.root and not Path(config.root).exists():
+        raise UserError(f"The dataset is no longer at {config.root}. {mend}")
+    changed = f"The dataset {f'at {config.root}' if config.root else 'that is generated'} has changed since training"
+    try:
+        dataset = open_dataset(config, _CHECK_THREADS)
+    except UserError as error:
+        raise UserError(f"{changed}, or cannot be read. {mend}\n{error}") from None
+    if checksum(data_fingerprint(dataset, dataset.splits[config.fold])) != run.summary.get("data_fingerprint"):
+        raise UserError(f"{changed}: its fingerprint differs. {mend}")
+    return dataset
+
+
+def _data_config(run: Run) -> DataConfig:
+    """With the run's own copy of the split, since the files that it was made from may be gone."""
+    try:
+        stored = run.config["data"]
+        config = DataConfig(
+            **{name: stored[name] for name in _READING_SETTINGS},
+            split=str(run.folder.split),
+            synthetic=SyntheticConfig(**stored["synthetic"]),
+        )
+        config.root = config.root and str(config.root)
+        check_limits(Config(data=config))
+    except (KeyError, TypeError):
+        raise UserError(f"{run.folder.config} does not describe its data. Restore what training wrote.") from None
+    return config

@@ -1,0 +1,98 @@
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from report_runs import SPACING, marked_volumes
+
+from medtrain.data.labels import LabelSet
+from medtrain.report.comparison import compare, compare_all
+from medtrain.report.curves import MOST_POINTS, read_curves
+from medtrain.report.overlays import typical_cases
+from medtrain.report.slices import three_planes
+from medtrain.report.studies import Study
+from medtrain.scoring.metrics import Outcome, Score
+
+
+def study(reference_ml=1.0, first_case=0, **dice_by_label):
+    """Dice `None` is an absent label."""
+    scores = [
+        Score(f"case{case}", label, Outcome.FOUND, dice, None, None, None, reference_ml, 1.0)
+        for label, values in dice_by_label.items()
+        for case, dice in enumerate(values, start=first_case)
+    ]
+    return Study("study", Path(), "completed", False, [], scores)
+
+
+def test_the_interval_is_that_of_the_paired_differences():
+    random = np.random.default_rng(1)
+    before, gains = random.uniform(0.1, 0.9, 200), random.normal(0.01, 0.02, 200)
+    liver, _ = compare(study(liver=before), study(liver=before + gains)).differences
+    # Unpaired, the interval would be fifteen times as wide.
+    margin = 1.96 * gains.std() / np.sqrt(len(gains))
+    assert liver.interval == pytest.approx((gains.mean() - margin, gains.mean() + margin), abs=margin / 8)
+    assert liver.excludes_zero and (liver.higher, liver.lower) == ((gains > 0).sum(), (gains < 0).sum())
+
+
+def test_only_shared_cases_and_labels_count_and_labels_weigh_the_same():
+    baseline = study(liver=[0.0, 0.5, 0.7], cyst=[0.0, 0.2, None], spleen=[1.0, 1.0, 1.0])
+    comparison = compare(baseline, study(first_case=1, liver=[0.6, 0.8, 0.0], cyst=[0.5, None, 0.0]))
+    assert comparison.cases == 2
+    gains = {row.label: row.gain for row in comparison.differences}
+    assert gains == pytest.approx({"liver": 0.1, "cyst": 0.3, None: 0.2})
+    assert comparison.differences[1].interval is None
+
+
+def test_a_false_positive_on_one_side_counts_against_it():
+    cyst, _ = compare(study(cyst=[0.9, 0.9, None]), study(cyst=[0.9, 0.9, 0.0])).differences
+    assert cyst.gain == pytest.approx(-0.3) and not cyst.excludes_zero
+
+
+def test_cases_with_one_name_and_two_references_are_not_paired():
+    first, other_data, like_other = (study(reference_ml=volume, liver=[0.5, 0.6]) for volume in (1.0, 2.0, 2.0))
+    [comparison] = compare_all([first, other_data, like_other])
+    assert (comparison.baseline, comparison.candidate) == (other_data, like_other)
+
+
+@pytest.mark.parametrize(
+    "dice, expected",
+    [
+        ([0.5, None, 0.9, 0.0, 0.6, 0.7], {"Best": "case2", "Median": "case4", "Worst": "case3"}),
+        ([0.5, 0.9], {"Best": "case1", "Worst": "case0"}),
+        ([None, 0.5], {"Only": "case1"}),
+        ([None], {}),
+    ],
+)
+def test_cases_are_ranked_by_dice(dice, expected):
+    assert {rank: case.name for rank, case in typical_cases(study(liver=dice)).items()} == expected
+
+
+def test_a_long_torn_history_is_thinned_and_keeps_its_spike(tmp_path):
+    losses = [1.0] * (10 * MOST_POINTS)
+    losses[1234], losses[7] = 101.0, None
+    records = [{"stage": "training", "step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
+    records.append({"stage": "validation", "step": len(losses), "dice/mean": 0.5, "dice/cyst": None, "loss": 900})
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes("".join(json.dumps(record) + "\n" for record in records).encode() + b'{"step": 9999, "dice/\xe8')
+    curves = read_curves(path)
+    assert len(curves.loss.steps) == MOST_POINTS and curves.last_step == len(losses)
+    assert (curves.loss.values.min(), curves.loss.values.max()) == (1, 11)
+    assert {name: curve.values.tolist() for name, curve in curves.dice.items()} == {"mean": [0.5]}
+
+
+def test_scan_outline_and_tint_lie_on_one_another():
+    _, label = marked_volumes(0)
+    cube, empty, labels = (label == 1) * 7, np.zeros_like(label), LabelSet({"cube": (7,)}, (7,))
+
+    def lit_tiles(image, reference, prediction):
+        slices = three_planes(image, reference, prediction, SPACING, labels, window=(0, 7))
+        return [Image.open(io.BytesIO(each.png)).convert("L").point(lambda v: 255 * (v > 30)) for each in slices]
+
+    def centres(tiles):
+        return np.array([np.reshape(tile.getbbox(), (2, 2)).mean(axis=0) for tile in tiles])
+
+    outlined, tinted = centres(lit_tiles(empty, cube, empty)), centres(lit_tiles(empty, empty, cube))
+    assert tinted == pytest.approx(outlined)
+    assert centres(lit_tiles(cube, cube, empty)) == pytest.approx(outlined, abs=1)
