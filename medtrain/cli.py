@@ -31,6 +31,8 @@ def main() -> NoReturn:
     """Run the command line as a whole process."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda received, _: _exit_now(128 + received))
+    # torch's C++ warnings repeat on every rank, and would bury a job's first cause under connection errors.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # `python -m` finds modules in the current folder; the installed script must find the same ones.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -33,6 +34,16 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
+
+
+@contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
+    was_silent = terminal.quiet
+    terminal.quiet = was_silent or silent
+    try:
+        yield
+    finally:
+        terminal.quiet = was_silent
 
 
 def claim_error(ours: bool) -> None:

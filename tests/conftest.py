@@ -3,10 +3,13 @@ from pathlib import Path
 
 import pytest
 
+# As the command line sets it, but jobs here are forked after torch has read it.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the suite out of the user's own cache, and on the CPU unless a test asks for a GPU."""
+    """Keep the suite out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -18,3 +21,32 @@ def real_data():
     if not folder:
         pytest.skip("set MEDTRAIN_TEST_DATA to run the tests on real scans")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    from jobs import Jobs
+
+    with Jobs(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def module_jobs(tmp_path_factory):
+    from jobs import Jobs
+
+    with Jobs(tmp_path_factory.mktemp("jobs")) as started:
+        yield started
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train the smoke preset in this process, and return the run folder."""
+    import medtrain
+
+    def run(*overrides, name="run"):
+        settings = [f"run.dir={tmp_path / name}", "launch.device=cpu", "launch.threads=1", *overrides]
+        medtrain.train(medtrain.load_config("smoke", settings))
+        return tmp_path / name
+
+    return run

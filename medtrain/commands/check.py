@@ -18,7 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
         from medtrain.data.planner import describe_plan, make_plan
         from medtrain.distributed.launch import device_type
         from medtrain.distributed.placement import usable_cores
-        from medtrain.engine.experiment import hardware_of, open_dataset
+        from medtrain.engine.experiment import open_dataset
+        from medtrain.engine.planning import hardware_of
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)

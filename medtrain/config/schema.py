@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Component = dict[str, Any]
@@ -177,3 +177,7 @@ class Config:
     transforms: Component = setting({}, "The augmentation of one patch.")
     metrics: dict[str, Any] = setting({}, "Further metrics, by name.", free=True)
     handlers: dict[str, Any] = setting({}, "Objects with `attach(engine)`, by name.", free=True)
+
+    def in_folder(self, folder: str | None) -> "Config":
+        """The same settings with another `run.dir`."""
+        return replace(self, run=RunConfig(folder))

@@ -35,7 +35,13 @@ def unknown_key(key: str, source: str) -> UserError:
     same_name = [known for known in SETTINGS if known.rpartition(".")[2] == name]
     known_keys = [*SETTINGS, *SECTIONS, "config"]
     siblings = [known for known in known_keys if known.rpartition(".")[0] == section]
-    nearest = same_name or get_close_matches(key, siblings, n=1) or get_close_matches(key, known_keys, n=1, cutoff=0.4)
+    same_word = [known for known in siblings if name.removesuffix("s") in re.split("[._]", known)]
+    nearest = (
+        same_name
+        or get_close_matches(key, siblings, n=1, cutoff=0.85)
+        or same_word
+        or get_close_matches(key, known_keys, n=1, cutoff=0.4)
+    )
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
     return UserError(f"There is no setting '{key}' ({source}). {hint}`medtrain train --cfg job` lists them all.")
 

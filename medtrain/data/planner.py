@@ -213,7 +213,9 @@ def _augmentation(recipe: Recipe, steps: int, passes: float) -> float:
     return round(min(max(steps / recipe.fully_augmented_from_steps, by_passes), 1.0), 2)
 
 
-def describe_plan(plan: Plan) -> None:
+def describe_plan(plan: Plan, overruled: Sequence[str] = ()) -> None:
+    """Print the plan, without the topics that the config decides by itself."""
+
     def crossed(sizes: Sequence[float]) -> str:
         return "×".join(f"{size:.4g}" for size in sizes)
 
@@ -229,4 +231,5 @@ def describe_plan(plan: Plan) -> None:
         "augmentation": f"strength {plan.augmentation:g}, mirroring {', '.join(plan.mirror_axes) or 'no axis'}",
         "schedule": f"{plan.max_steps} steps, validation {validation}",
     }.items():
-        console.say(f"  {topic:<13} {text}")
+        if topic not in overruled:
+            console.say(f"  {topic:<13} {text}")

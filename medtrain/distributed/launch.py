@@ -91,9 +91,9 @@ def existing_ranks(settings: LaunchConfig) -> Iterator[World]:
 def _supervised(
     placement: Placement, device: torch.device, store: dist.Store, settings: LaunchConfig
 ) -> Iterator[World]:
-    was_quiet, threads_before = console.terminal.quiet, torch.get_num_threads()
-    console.terminal.quiet = was_quiet or placement.rank > 0
-    with Watchdog(Board(store, placement.size), placement, seconds(settings.stall_timeout)) as watchdog:
+    threads_before = torch.get_num_threads()
+    watchdog = Watchdog(Board(store, placement.size), placement, seconds(settings.stall_timeout))
+    with console.silenced(placement.rank > 0), watchdog:
         try:
             with watchdog.reporting():
                 world = World(placement, device, watchdog)
@@ -107,7 +107,6 @@ def _supervised(
                 raise
             raise watchdog.first_cause.as_error() from error
         finally:
-            console.terminal.quiet = was_quiet
             torch.set_num_threads(threads_before)
     world.close()
 

@@ -12,6 +12,8 @@ import psutil
 
 from medtrain.errors import UserError
 
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
 
 @dataclass(frozen=True)
 class Placement:

@@ -14,12 +14,11 @@ from medtrain import console
 from medtrain.config.settings import seconds
 from medtrain.engine.checkpoints import CheckpointWriter
 from medtrain.engine.experiment import Experiment
+from medtrain.engine.factory import Parts
 from medtrain.engine.history import History
 from medtrain.engine.results import Results
-from medtrain.engine.state import RunState
-from medtrain.engine.validation import Report, Validation
+from medtrain.engine.validation import Report
 from medtrain.engine.weights import snapshot
-from medtrain.engine.workflows import Trainer
 from medtrain.rundir import RunDir
 
 
@@ -27,18 +26,16 @@ class Conductor:
     def __init__(
         self,
         experiment: Experiment,
-        trainer: Trainer,
-        validation: Validation,
-        state: RunState,
+        parts: Parts,
         run: RunDir,
         identity: dict[str, Any],
         resumed: dict[str, Any] | None,
     ) -> None:
         self._config, self._plan, self._run = experiment.config, experiment.plan, run
-        self._trainer, self._validation, self._state = trainer, validation, state
+        self._trainer, self._validation, self.state = parts.trainer, parts.validation, parts.state
         self._identity, self._resumed = identity, resumed
-        self._world, self._stopwatch = state.step.gradients.world, state.step.gradients.stopwatch
-        self.results = Results(experiment, state, run, identity)
+        self._world, self._stopwatch = self.state.step.gradients.world, self.state.step.gradients.stopwatch
+        self.results = Results(experiment, parts.state, run, identity)
         self._history: History | None = None
         self._writer: CheckpointWriter | None = None
         self._signal = 0
@@ -50,8 +47,10 @@ class Conductor:
         if self._resumed and self._is_over() and self._world.on_main(self.results.are_written):
             self.results.recall()
             return
-        progress = self._state.progress
-        with ExitStack() as stack:
+        progress = self.state.progress
+        if self._resumed:
+            console.say(f"Resuming from step {progress.step}.")
+        with ExitStack() as stack, self._world.watchdog.reporting():
             self._world.on_main(lambda: self._open_files(stack))
             self._world.watchdog.on_failure.append(self.results.record_failure)
             self._world.watchdog.save_on_signal()
@@ -85,7 +84,7 @@ class Conductor:
     def _take_up(self) -> None:
         if self._resumed:
             # Again, because handlers often reset themselves when the engine starts.
-            self._state.restore_handlers(self._resumed["handlers"])
+            self.state.restore_handlers(self._resumed["handlers"])
             self._validate_if_due()
             self._end_loop_if_over()
 
@@ -99,7 +98,7 @@ class Conductor:
             self._after_step()
 
     def _after_step(self) -> None:
-        step = self._state.progress.step = self._trainer.state.iteration
+        step = self.state.progress.step = self._trainer.state.iteration
         self._record_step(step)
         if self._writer:
             self._writer.raise_any_failure()
@@ -116,30 +115,31 @@ class Conductor:
         is_time = time.monotonic() - self._saved_at >= seconds(self._config.checkpoint.every)
         with self._stopwatch.measuring("communication"):
             stop, self._signal, save = self._world.vote(wants_stop, self._world.watchdog.stop_signal, is_time)
-        progress = self._state.progress
+        progress = self.state.progress
         if stop and not self._is_over():
             progress.stopped_early = True
             console.say(f"A handler asked to stop; all ranks stop after step {progress.step}.")
         return bool(save)
 
     def _is_over(self) -> bool:
-        return self._state.progress.stopped_early or self._state.progress.step >= self._plan.max_steps
+        return self.state.progress.stopped_early or self.state.progress.step >= self._plan.max_steps
 
     def _end_loop_if_over(self) -> None:
-        if self._signal or self._state.progress.stopped_early:
+        if self._signal or self.state.progress.stopped_early:
             self._trainer.end()
 
     def _record_step(self, step: int) -> None:
-        values, now = self._state.step.values, self._stopwatch.training_seconds()
+        values, now = self.state.step.values, self._stopwatch.training_seconds()
         speed, self._step_ended_at = self._plan.batch_size / (now - self._step_ended_at), now
         if self._history and step % self._config.logging.every_steps == 0:
             self._history.record("training", step, {**values, "patches_per_second": speed})
         self._recent_losses.append(values["loss"])
-        detail = f"loss {sum(self._recent_losses) / len(self._recent_losses):.4f}  {step * self._plan.batch_size / now:.1f} patches/s"
+        loss = sum(self._recent_losses) / len(self._recent_losses)
+        detail = f"loss {loss:.4f}  {step * self._plan.batch_size / now:.1f} patches/s"
         self._bar.update(step, detail, force_line=step in (1, self._plan.max_steps))
 
     def _validate_if_due(self) -> None:
-        progress, every = self._state.progress, self._plan.validate_every
+        progress, every = self.state.progress, self._plan.validate_every
         is_due = every and progress.step % every == 0 and progress.validated_step < progress.step
         if is_due and not self._signal and not self._is_over():
             self._validate(surfaces=False)
@@ -151,7 +151,7 @@ class Conductor:
             self._final_report = self._validate(surfaces=True)
 
     def _validate(self, surfaces: bool) -> Report | None:
-        progress = self._state.progress
+        progress = self.state.progress
         with self._stopwatch.measuring("validation"):
             report = self._validation.run(max(self._trainer.state.epoch, 1), surfaces)
         if report and progress.validated_step < progress.step:
@@ -161,7 +161,7 @@ class Conductor:
         return report
 
     def _learn_from(self, report: Report) -> None:
-        progress, settings, dice = self._state.progress, self._config.validation, report.dice["mean"] or 0.0
+        progress, settings, dice = self.state.progress, self._config.validation, report.dice["mean"] or 0.0
         if self._history:
             values = {f"dice/{label}": value for label, value in report.dice.items()}
             self._history.record("validation", progress.step, values | report.metrics, report.preview)
@@ -172,7 +172,7 @@ class Conductor:
             if self._writer:
                 weights = snapshot(self._trainer.network.state_dict())
                 self._writer.write(self._run.best, {"step": progress.step, "dice": dice, "network": weights})
-        scheduler = self._state.step.scheduler
+        scheduler = self.state.step.scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step(dice if scheduler.mode == "max" else 1 - dice)
         if progress.dice_to_beat is None or dice > progress.dice_to_beat + settings.min_delta:
@@ -184,12 +184,12 @@ class Conductor:
             console.say(f"No gain in {settings.patience} validations; stopping after step {progress.step}.")
 
     def _save_if_new(self) -> None:
-        mark = astuple(self._state.progress)
+        mark = astuple(self.state.progress)
         if mark == self._saved:
             return
         with self._stopwatch.measuring("saving"):
-            handlers = self._world.gather(self._state.handler_states())
+            handlers = self._world.gather(self.state.handler_states())
             if self._writer and self._history:
-                content = self._state.shared_state() | {"handlers": handlers, "history": self._history.lengths()}
-                self._writer.write(self._run.checkpoint(self._state.progress.step), content | self._identity)
+                content = self.state.shared_state() | {"handlers": handlers, "history": self._history.lengths()}
+                self._writer.write(self._run.checkpoint(self.state.progress.step), content | self._identity)
         self._saved_at, self._saved = time.monotonic(), mark

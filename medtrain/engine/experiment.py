@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
 from medtrain import console
 from medtrain.config.compose import resolve
 from medtrain.config.schema import Config, DataConfig
@@ -16,10 +13,9 @@ from medtrain.data.check import check_dataset
 from medtrain.data.dataset import Dataset, Split
 from medtrain.data.nifti import ReadOptions
 from medtrain.data.plan import Plan
-from medtrain.data.planner import Hardware
 from medtrain.data.synthetic import ensure_dataset
 from medtrain.distributed.world import World
-from medtrain.engine.agreement import data_fingerprint, require_same
+from medtrain.engine.agreement import data_fingerprint, require_same, shared_settings, versions
 
 _WIDE_NETWORK = 32
 _RATE_TIMES_WIDTH = 0.064
@@ -46,10 +42,14 @@ def open_dataset(config: DataConfig, threads: int) -> Dataset:
     return check_dataset(root, config, cache, threads)
 
 
-def open_dataset_together(config: DataConfig, world: World) -> Dataset:
-    dataset = world.host_leader_first(lambda: open_dataset(config, world.cores * world.ranks_on_host))
-    require_same("data", data_fingerprint(dataset, dataset.splits[config.fold]), world)
-    for warning in dataset.warnings:
+def open_dataset_together(config: Config, world: World) -> Dataset:
+    """The dataset, once it is clear that all ranks have the same versions, config and data."""
+    data = config.data
+    require_same("versions", versions(), world)
+    require_same("config", shared_settings(config), world)
+    dataset = world.host_leader_first(lambda: open_dataset(data, world.cores * world.ranks_on_host))
+    require_same("data", data_fingerprint(dataset, dataset.splits[data.fold]), world)
+    for warning in dataset.warnings if data.root else ():
         console.warn(warning)
     return dataset
 
@@ -62,12 +62,6 @@ def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experi
         cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
     world.barrier()
     return Experiment(settled(config, plan), dataset, split, plan, cache)
-
-
-def hardware_of(device: torch.device) -> Hardware:
-    on_gpu = device.type == "cuda"
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
-    return Hardware(device.type, memory)
 
 
 def settled(config: Config, plan: Plan) -> Config:

@@ -48,7 +48,7 @@ def build_parts(experiment: Experiment, world: World) -> Parts:
     validation = Validation(
         experiment, learner.network, build_metrics(config.metrics, "validation"), learner.autocast_dtype, world
     )
-    feed = Feed(build_batches(experiment, step.gradients.shares), plan.max_steps, _workers(config, world), step)
+    feed = Feed(build_batches(experiment, step.gradients.shares), plan.max_steps, loader_workers(config, world), step)
     trainer = Trainer(
         device=world.device,
         max_epochs=math.ceil(plan.max_steps / plan.steps_per_epoch),
@@ -129,7 +129,7 @@ def build_batches(experiment: Experiment, shares: list[Share]) -> Batches:
     return Batches(experiment.cache, experiment.split.train, experiment.plan, transform, config.seed, slots)
 
 
-def _workers(config: Config, world: World) -> int:
+def loader_workers(config: Config, world: World) -> int:
     if config.data.workers is not None:
         return config.data.workers
     # On a CPU, a worker would only take a core from the network.

@@ -54,10 +54,10 @@ def check_fit(network: nn.Module, component: Component, plan: Plan, device: torc
         raise _patch_error(plan, fitting) from error
     if shape[2:] != plan.patch_size and (fitting := _nearest_patch(network, plan, device)):
         raise _patch_error(plan, fitting)
-    if shape != (1, plan.out_channels, *plan.patch_size):
+    if shape != (wanted := (1, plan.out_channels, *plan.patch_size)):
         raise UserError(
-            f"For one patch the network returns shape {shape}, but must return {(1, plan.out_channels, *plan.patch_size)}: "
-            f"{plan.out_channels} channels of logits for {plan.activation}. Mend its output channels, or data.activation."
+            f"For one patch the network returns shape {shape}, but must return {wanted}: {plan.out_channels} "
+            f"channels of logits for {plan.activation}. Mend its output channels, or data.activation."
         )
 
 

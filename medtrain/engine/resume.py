@@ -10,6 +10,8 @@ from medtrain.data.plan import Plan
 from medtrain.engine.agreement import data_fingerprint, deciding_settings, differences, versions
 from medtrain.engine.checkpoints import newest_checkpoint
 from medtrain.engine.experiment import settled
+from medtrain.engine.factory import Parts
+from medtrain.engine.schedules import Schedule
 from medtrain.errors import UserError
 from medtrain.rundir import RunDir
 
@@ -17,7 +19,7 @@ from medtrain.rundir import RunDir
 def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
     """What a checkpoint says of the run that it belongs to. `config` is as the user gave it."""
     # The run folder may move, so it is left unresolved.
-    portable = settled(replace(config, run=replace(config.run, dir=None)), plan)
+    portable = settled(config.in_folder(None), plan)
     return {
         "settings": deciding_settings(portable),
         "data": data_fingerprint(dataset, dataset.splits[config.data.fold]),
@@ -26,13 +28,13 @@ def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
     }
 
 
-def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan, dict[str, Any]] | None:
-    """The plan and checkpoint to go on from, or `None` for a new run."""
+def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan | None, dict[str, Any] | None]:
+    """The plan and checkpoint to go on from, or neither for a new run."""
     stored = newest_checkpoint(run)
     if stored is None:
         if run.model.exists():
             raise UserError(f"{run.path} holds a trained model but no checkpoint to resume. Choose another run.dir.")
-        return None
+        return None, None
     # The stored plan stands, though another machine or release might plan otherwise.
     plan = Plan.from_json(stored["plan"])
     planned_steps = plan.max_steps
@@ -73,3 +75,24 @@ def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, A
     return {
         key: value for key, value in settings.items() if key in stored or key not in defaults or value != defaults[key]
     }
+
+
+def restore(parts: Parts, stored: dict[str, Any], plan: Plan) -> None:
+    state = parts.state
+    state.restore(stored)
+    state.restore_handlers(stored["handlers"])
+    state.warn_of_lost_handlers(stored["handlers"])
+    parts.trainer.state.iteration, parts.trainer.state.epoch = stored["step"], stored["step"] // plan.steps_per_epoch
+    if "extended_from" not in stored:
+        return
+    scheduler = state.step.scheduler
+    if getattr(scheduler, "total_steps", plan.max_steps) < plan.max_steps:
+        raise UserError(
+            f"{type(scheduler).__name__} ends at step {scheduler.total_steps}, so this run cannot be extended. "
+            "Start a new run with trainer.init_from."
+        )
+    fate = "is laid out anew over all of them" if isinstance(scheduler, Schedule) else "goes on from its stored state"
+    console.say(
+        f"Extending the run from {stored['extended_from']} to {plan.max_steps} steps. The schedule {fate}, so the "
+        f"next learning rate is {state.step.optimizer.param_groups[0]['lr']:.3g}; the steps so far stay as they were."
+    )

@@ -67,6 +67,7 @@ class RunState:
                 f"The checkpoint does not fit the network, so its code must have changed: {error}"
             ) from None
         step.optimizer.load_state_dict(_decode(stored["optimizer"]))
+        _lay_out_like_parameters(step.optimizer)
         step.scheduler.load_state_dict(_decode(stored["scheduler"]))
         if stored["scaler"]:
             step.gradients.scaler.load_state_dict(stored["scaler"])
@@ -86,6 +87,14 @@ class RunState:
         for name in by_rank[0]:
             if not hasattr(self.handlers.get(name), "load_state_dict"):
                 console.warn(f"The checkpoint holds state for handlers.{name}, and nothing here can load it.")
+
+
+def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimiser walks a weight and its moments as flat memory, so their layouts must match."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _storable(key: str, state: Any) -> Any:

@@ -1,0 +1,17 @@
+"""`medtrain doctor`"""
+
+import argparse
+
+from medtrain.commands.options import add_config_arguments, config_to_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, "medtrain doctor +config=mine.yaml launch.nproc=4")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if config := config_to_run(arguments):
+        from medtrain.doctor.examination import examine
+
+        return int(any(finding.grade == "FAIL" for finding in examine(config, fresh_process=True)))
+    return 0

@@ -1,0 +1,186 @@
+"""Running the trials, and comparing them: many ranks against one, and resumed against straight."""
+
+import multiprocessing
+import os
+import shutil
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, wait
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from medtrain import console, heartbeat
+from medtrain.config.schema import Config
+from medtrain.distributed.launch import device_type, existing_ranks, launch
+from medtrain.distributed.placement import LAUNCHER_VARIABLES, environment_with
+from medtrain.distributed.signals import die_with_parent
+from medtrain.distributed.world import World
+from medtrain.doctor.environment import check_environment
+from medtrain.doctor.findings import Finding, show, some_of
+from medtrain.doctor.trial import HALFWAY, STEPS, Observations, Trial
+from medtrain.engine.experiment import open_dataset_together
+from medtrain.engine.planning import plan_together
+from medtrain.engine.weights import checksum
+from medtrain.rundir import RunDir
+
+# TF32 keeps three decimal digits.
+_ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
+
+
+def examine(config: Config, fresh_process: bool = False) -> list[Finding]:
+    config = deepcopy(config)
+    if config.launch.nproc is None and device_type(config.launch) == "cpu":
+        config.launch.nproc = 2  # One rank would leave nothing to compare.
+    return launch(partial(_examine_rank, config), config.launch, fresh_process)
+
+
+def _examine_rank(config: Config, world: World) -> list[Finding]:
+    dataset = open_dataset_together(config, world)
+    plan = plan_together(config, dataset, world)
+    environment = check_environment(config, plan, world)
+    show(environment)
+    console.say(f"Training for {STEPS} steps: straight, resumed, and in one process.")
+    trial = Trial.of(config, dataset, plan)
+    with tempfile.TemporaryDirectory(prefix="medtrain-doctor-") as own_folder:
+        scratch = Path(world.on_main(lambda: own_folder))
+        straight = trial.run(scratch / "straight", world)
+        has_checkpoint = world.on_main(lambda: _copy_halfway(RunDir(scratch / "straight"), RunDir(scratch / "resumed")))
+        resumed = trial.run(scratch / "resumed", world) if has_checkpoint else None
+        writes_input = any(world.gather(straight.writes_input))
+        findings = [
+            world.on_main(lambda: _against_one_rank(trial, straight, scratch / "alone", world)),
+            _against_resumed(straight, resumed, world),
+            *_handler_findings(straight, resumed or straight),
+            *_network_findings(straight, writes_input),
+        ]
+    show(findings)
+    failed = sum(finding.grade == "FAIL" for finding in environment + findings)
+    console.say(f"{failed} of the checks failed." if failed else "All checks passed.", style="bold")
+    return world.on_main(lambda: environment + findings)
+
+
+def _copy_halfway(source: RunDir, target: RunDir) -> bool:
+    if not source.checkpoint(HALFWAY).exists():
+        return False
+    target.checkpoints.mkdir(parents=True)
+    shutil.copy(source.checkpoint(HALFWAY), target.checkpoints)
+    return True
+
+
+def _run_alone(trial: Trial, folder: Path, parent: int) -> Observations | None:
+    die_with_parent(parent)
+    try:
+        with existing_ranks(trial.config.launch) as world:
+            return trial.run(folder, world)
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _against_one_rank(trial: Trial, together: Observations, folder: Path, world: World) -> Finding:
+    topic = "many ranks against one"
+    if world.size == 1:
+        return Finding("note", topic, "not compared, as there is one rank", "Run the doctor on the job's own ranks.")
+    # A process of its own, where the user's code finds no process group.
+    context = multiprocessing.get_context("spawn")
+    with environment_with(dict.fromkeys(LAUNCHER_VARIABLES)), ProcessPoolExecutor(1, context) as pool:
+        job = pool.submit(_run_alone, trial, folder, os.getpid())
+        while not wait([job], timeout=1).done:
+            heartbeat.beat()  # It has a watchdog of its own.
+    try:
+        alone = job.result()
+    except Exception as error:
+        mend = "Guard each use of torch.distributed with dist.is_initialized()."
+        return Finding("FAIL", topic, f"the config fails in one process: {error}", mend)
+    if alone is None:
+        return Finding("note", topic, "not compared: one device cannot hold the batch", "Try a smaller batch here.")
+    distance = _distance(together.first_gradient, alone.first_gradient)
+    text = f"the first gradient on {world.size} ranks differs from one process's by {distance:.1e} of its size"
+    if trial.config.trainer.exact and checksum(together.weights) != checksum(alone.weights):
+        mend = "Look for code that depends on the rank, or on state that is kept outside buffers."
+        return Finding("FAIL", topic, f"the weights are not bit-identical, and {text}", mend)
+    if distance <= _ROUNDING[world.device.type]:
+        return Finding("ok", topic, text)
+    if alone.draws_random_numbers:
+        mend = "Set trainer.exact=true, which gives each sample its own random numbers."
+        return Finding("note", topic, f"{text}; the network draws random numbers, so that may be all", mend)
+    return Finding(
+        "FAIL",
+        topic,
+        text,
+        "If the loss sums or pools over the batch, set trainer.whole_batch_loss=true. "
+        "Otherwise look for a layer that mixes samples, or code that depends on the rank.",
+    )
+
+
+def _distance(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> float:
+    """The norm of the difference, as a share of the norm of `theirs`."""
+    zero = torch.zeros(())
+    apart = sum(
+        (ours.get(name, zero).double() - theirs.get(name, zero).double()).square().sum() for name in ours | theirs
+    )
+    size = sum(tensor.double().square().sum() for tensor in theirs.values())
+    return float(apart / max(float(size), 1e-300)) ** 0.5
+
+
+def _against_resumed(straight: Observations, resumed: Observations | None, world: World) -> Finding:
+    topic = "resumed against straight"
+    if resumed is None:
+        return Finding("note", topic, "not compared: a handler stopped the run first", "Run the doctor without it.")
+    distance = _distance(resumed.weights, straight.weights)
+    if distance == 0:
+        return Finding("ok", topic, "the weights are bit-identical")
+    text = f"the weights differ by {distance:.1e} of their size"
+    if world.device.type == "cuda" and distance <= _ROUNDING["cuda"]:
+        return Finding("note", topic, f"{text}, as a GPU's rounding may", "Set trainer.exact=true for a strict check.")
+    return Finding(
+        "FAIL",
+        topic,
+        text,
+        "Something keeps state that no checkpoint holds. Give handlers state_dict and load_state_dict, keep a "
+        "network's or loss's state in buffers, and draw random numbers from the global generators.",
+    )
+
+
+def _handler_findings(straight: Observations, resumed: Observations) -> list[Finding]:
+    findings = []
+    for name, state in straight.handler_states.items():
+        if checksum(state) != checksum(resumed.handler_states[name]):
+            mend = "Have load_state_dict restore all that state_dict returns. Times of day may differ harmlessly."
+            findings.append(Finding("note", f"handlers.{name}", "its state after a resume is not the same", mend))
+    for name, counters in straight.handler_counters.items():
+        if lost := [key for key, value in counters.items() if resumed.handler_counters[name].get(key) != value]:
+            mend = "Give it state_dict and load_state_dict."
+            findings.append(Finding("note", f"handlers.{name}", f"a resume loses its {some_of(lost)}", mend))
+    return findings
+
+
+def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
+    def finding(grade: Literal["note", "FAIL"], topic: str, found: object, sound: str, text: str, mend: str) -> Finding:
+        return Finding(grade, topic, text, mend) if found else Finding("ok", topic, sound)
+
+    return [
+        finding(
+            "note", "input mutation", writes_input, "the network leaves its input alone",
+            "the network writes into its input; that is safe here, where it gets a copy",
+            "Clone the input in forward before you use this network in other code.",
+        ),
+        finding(
+            "note", "unused parameters", seen.unused, "every parameter gets a gradient",
+            f"no gradient reached {some_of(seen.unused)} in {STEPS} steps",
+            "If they should learn, use them in forward; otherwise remove or freeze them.",
+        ),
+        finding(
+            "FAIL", "buffers", seen.drifting_buffers, "equal on all ranks",
+            f"{some_of(seen.drifting_buffers)} drift apart between ranks, and only rank 0's values are kept",
+            "Update them from values that all ranks share, or use BatchNorm3d, which is synchronised.",
+        ),
+        finding(
+            "FAIL", "weights", seen.drifting_weights, "equal on all ranks",
+            f"{some_of(seen.drifting_weights)} drift apart between ranks",
+            "A handler that changes weights or the learning rate must do the same on every rank: remove its "
+            "`rank_zero`, and any test of the rank.",
+        ),
+    ]  # fmt: skip

@@ -1,0 +1,30 @@
+"""What the doctor found, and how it is shown."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from medtrain import console
+
+_STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
+_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    grade: Literal["ok", "note", "FAIL"]
+    topic: str
+    text: str
+    mend: str = ""
+
+
+def show(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        console.say(f"{finding.grade:<5} {finding.topic}: {finding.text}", style=_STYLES[finding.grade])
+        if finding.mend:
+            console.say(f"      Mend: {finding.mend}")
+
+
+def some_of(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:_LISTED]) + (f" and {len(listed) - _LISTED} more" if len(listed) > _LISTED else "")

@@ -1,0 +1,21 @@
+"""Making the plan for the device at hand."""
+
+import psutil
+import torch
+
+from medtrain.config.schema import Config
+from medtrain.data.dataset import Dataset
+from medtrain.data.plan import Plan
+from medtrain.data.planner import Hardware, make_plan
+from medtrain.distributed.world import World
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    return Hardware(device.type, memory)
+
+
+def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
+    split = dataset.splits[config.data.fold]
+    return world.on_main(lambda: make_plan(dataset, split, config, hardware_of(world.device)))

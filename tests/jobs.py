@@ -1,0 +1,168 @@
+"""Starting real medtrain jobs from tests, with deadlines and clean-up."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+DEADLINE = 240
+TESTS = Path(__file__).parent
+_MARK = "MEDTRAIN_TEST_JOB"
+
+# Each job is forked from a process that has imported MONAI and computed nothing, which saves five seconds a launch.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["jobs", "medtrain.cli", "medtrain.engine.training", "torch._dynamo"])
+
+
+def _run_module(module, arguments, folder, environment, log):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+class Job:
+    """`launcher` is "fork" for `python -m medtrain`, "torchrun" for that, or "exec" for any command line."""
+
+    def __init__(self, arguments, folder, launcher="fork", environment=None):
+        self.folder, self._mark = Path(folder), secrets.token_hex(6)
+        self._log = self.folder / f"console-{self._mark}.txt"
+        self._log.touch()
+        arguments = [str(argument) for argument in arguments]
+        search_path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+        environment = os.environ | {"PYTHONPATH": search_path, _MARK: self._mark} | (environment or {})
+        if launcher == "exec":
+            with self._log.open("ab") as log:
+                self._process = subprocess.Popen(
+                    arguments, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+                )
+        else:
+            module = "torch.distributed.run" if launcher == "torchrun" else "medtrain"
+            self._process = _context.Process(
+                target=_run_module, args=(module, arguments, str(folder), environment, str(self._log))
+            )
+            self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def last_output_at(self):
+        return self._log.stat().st_mtime
+
+    @property
+    def code(self):
+        return self._process.poll() if isinstance(self._process, subprocess.Popen) else self._process.exitcode
+
+    def wait(self, code=0, deadline=DEADLINE):
+        """Wait for the end, and check the exit code unless it is given as `None`."""
+        wait_until(lambda: self.code is not None, lambda: f"the job did not end:\n{self.output}", deadline)
+        assert code is None or self.code == code, f"exit code {self.code}, not {code}:\n{self.output}"
+        return self
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition() or self.code is not None, lambda: f"it never happened:\n{self.output}")
+        assert condition(), f"the job ended first:\n{self.output}"
+
+    def processes(self):
+        """Every live process of the job, orphans too: forks share its session, and new programs its environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                is_ours = os.getsid(process.pid) == self.pid or process.environ().get(_MARK) == self._mark
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def assert_all_gone(self):
+        wait_until(lambda: not self.processes(), lambda: f"still alive: {self.processes()}", 30)
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.wait(None)
+
+
+class Jobs:
+    """Starts jobs in one folder, and kills what is left of them."""
+
+    def __init__(self, folder):
+        self.folder, self._started = Path(folder), []
+
+    def start(self, *arguments, launcher="fork", environment=None):
+        self._started.append(Job(arguments, self.folder, launcher, environment))
+        return self._started[-1]
+
+    def train(self, name, *overrides, ranks=1, launcher="spawn", command="train", torchrun=(), environment=None):
+        """Start the smoke preset in the run folder `name`. The job's `run` is that folder."""
+        arguments = [command, "+config=smoke", "launch.device=cpu", f"run.dir={self.folder / name}", *overrides]
+        if launcher == "torchrun":
+            options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *torchrun]
+            job = self.start(*options, "-m", "medtrain", *arguments, launcher="torchrun", environment=environment)
+        else:
+            job = self.start(*arguments, f"launch.nproc={ranks}", environment=environment)
+        job.run = self.folder / name
+        return job
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for job in self._started:
+            job.kill()
+
+
+def wait_until(condition, describe=lambda: "it never happened", deadline=DEADLINE):
+    give_up = time.monotonic() + deadline
+    while not condition():
+        assert time.monotonic() < give_up, describe()
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def component(key, target, **arguments):
+    """Overrides that set `key` to a class from `plugins`, or to any dotted name."""
+    name = target if "." in target else f"plugins.{target}"
+    return [f"{key}._target_={name}", *(f"{key}.{argument}={value}" for argument, value in arguments.items())]
+
+
+def weights(run):
+    return torch.load(Path(run) / "model.pt", weights_only=True)
+
+
+def summary(run):
+    return json.loads((Path(run) / "summary.json").read_text())
+
+
+def history(run, stage="training"):
+    lines = (Path(run) / "logs" / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if record["stage"] == stage]
+
+
+def assert_same_bits(run, other):
+    ours, theirs = weights(run), weights(other)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []

@@ -1,0 +1,249 @@
+"""What users plug in through `_target_`: networks, losses and handlers, sound and faulty."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import ignite.distributed as idist
+import numpy as np
+import torch
+import torch.distributed as dist
+from ignite.engine import Events
+from ignite.metrics import Average
+from monai.engines import IterationEvents
+from torch import nn
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def mean_dice(engine):
+    return engine.state.metrics["mean_dice"]
+
+
+class Recorder:
+    """Saves each step's batch and gradient, and the weights before the first, to `folder/rank-N.pt`."""
+
+    def __init__(self, folder):
+        self.folder, self.steps = Path(folder), []
+
+    def attach(self, engine):
+        self.initial = {name: tensor.clone() for name, tensor in engine.network.state_dict().items()}
+        engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self.record)
+        engine.add_event_handler(Events.COMPLETED, self.save)
+
+    def record(self, engine):
+        gradient = {name: p.grad.clone() for name, p in engine.network.named_parameters() if p.grad is not None}
+        self.steps.append({**engine.state.batch, "gradient": gradient, "loss": engine.state.output["loss"]})
+
+    def save(self):
+        torch.save({"initial": self.initial, "steps": self.steps}, self.folder / f"rank-{rank()}.pt")
+
+
+class Tally:
+    """A handler with state, of the kinds that `weights_only` rejects, which steers the training."""
+
+    def __init__(self):
+        self.steps, self.epochs, self.losses = 0, 0, np.zeros(0)
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.STARTED, self.__init__)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.count_step)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self.count_epoch)
+
+    def count_step(self, engine):
+        self.steps += 1
+        self.losses = np.append(self.losses, engine.state.output["loss"])
+        with torch.no_grad():
+            next(engine.network.parameters()).mul_(1 - 1e-4 * float(self.losses.sum() + self.epochs))
+
+    def count_epoch(self):
+        self.epochs += 1
+
+    def state_dict(self):
+        return {"steps": self.steps, "epochs": np.int64(self.epochs), "losses": self.losses}
+
+    def load_state_dict(self, state):
+        self.steps, self.epochs, self.losses = state["steps"], int(state["epochs"]), state["losses"]
+
+
+class ForgetfulTally:
+    __init__, attach, count_step, count_epoch = Tally.__init__, Tally.attach, Tally.count_step, Tally.count_epoch
+
+
+class Fault:
+    """Does `action` on one rank: at a step, in a validation or while a checkpoint is gathered.
+
+    It writes the time to `marker` first, and does nothing if that file is there already.
+    """
+
+    def __init__(self, action, marker, when="training", on_rank=1, step=3, seconds=0):
+        self.action, self.marker, self.when = action, Path(marker), when
+        self.on_rank, self.step, self.seconds = on_rank, step, seconds
+
+    def attach(self, engine):
+        self.engine = engine
+        if self.when == "training":
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self.strike)
+        elif self.when == "validation":
+            engine.evaluator.add_event_handler(Events.ITERATION_STARTED, self.strike)
+
+    def state_dict(self):
+        if self.when == "saving":
+            self.strike()
+        return {}
+
+    def load_state_dict(self, state):
+        assert state == {}
+
+    def strike(self):
+        if rank() == self.on_rank and self.engine.state.iteration >= self.step and not self.marker.exists():
+            self.marker.write_text(f"{time.time()} {os.getpid()}")
+            if self.action.startswith("SIG"):
+                os.kill(os.getpid(), signal.Signals[self.action])
+            else:
+                getattr(self, self.action)()
+
+    def exception(self):
+        raise ZeroDivisionError("planted fault")
+
+    def all_reduce(self):
+        dist.all_reduce(torch.ones(1))  # stray all_reduce
+
+    def barrier(self):
+        idist.barrier()  # stray barrier
+
+    def metric(self):
+        average = Average()
+        average.update(1.0)
+        average.compute()  # stray metric
+
+    def new_group(self):
+        dist.new_group()
+
+    def blocked_read(self):
+        os.read(os.pipe()[0], 1)
+
+    def sleep(self):
+        time.sleep(self.seconds)
+
+    def terminate(self):
+        self.engine.terminate()
+
+    def kill_worker(self):
+        import psutil
+
+        psutil.Process().children()[0].kill()
+
+
+class Pace:
+    """Slows each step, so that a test can act while the run is going."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(self.seconds))
+
+
+class WriteMetrics:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.COMPLETED, lambda: self.path.write_text(repr(engine.state.metrics)))
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class BatchNormNet(nn.Module):
+    """A custom autograd function, batch norm and in-place activations."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.first, self.last = nn.Conv3d(in_channels, 4, 3, padding=1), nn.Conv3d(4, out_channels, 1)
+        self.norm, self.relu = nn.BatchNorm3d(4), nn.ReLU(inplace=True)
+
+    def forward(self, image):
+        return self.last(self.relu(self.norm(self.relu(Scale.apply(self.first(image))))))
+
+
+class TokenNet(nn.Module):
+    """Writes a learned token over the brightest voxels of its input, and leaves it unused if there are none."""
+
+    def __init__(self, in_channels, out_channels, threshold):
+        super().__init__()
+        self.token, self.threshold = nn.Parameter(torch.full((1,), 0.5)), threshold
+        self.conv = nn.Conv3d(in_channels, out_channels, 3, padding=1)
+
+    def forward(self, image):
+        mask = image > self.threshold
+        if mask.any():
+            image[mask] = self.token
+        return self.conv(image)
+
+
+def spectral_net(in_channels, out_channels):
+    first = nn.utils.spectral_norm(nn.Conv3d(in_channels, 4, 3, padding=1))
+    return nn.Sequential(first, nn.BatchNorm3d(4), nn.Tanh(), nn.Conv3d(4, out_channels, 1))
+
+
+def spectral_dropout_net(in_channels, out_channels):
+    first = nn.utils.spectral_norm(nn.Conv3d(in_channels, 4, 3, padding=1))
+    return nn.Sequential(first, nn.Dropout(0.3), nn.Tanh(), nn.Conv3d(4, out_channels, 1))
+
+
+class DriftingNet(nn.Module):
+    """Keeps a running mean of its own rank's inputs, writes into its input, and has a layer that it never calls."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.conv, self.spare = nn.Conv3d(in_channels, out_channels, 1), nn.Linear(1, 1)
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, image):
+        if self.training:
+            self.level.lerp_(image.mean(), 0.5)
+        return self.conv(image.mul_(2))
+
+
+class SlowInEval(nn.Module):
+    def __init__(self, in_channels, out_channels, seconds):
+        super().__init__()
+        self.conv, self.seconds = nn.Conv3d(in_channels, out_channels, 1), seconds
+
+    def forward(self, image):
+        time.sleep(0 if self.training else self.seconds)
+        return self.conv(image)
+
+
+class SummedLoss(nn.Module):
+    """Grows with the batch, and does not say so."""
+
+    def forward(self, logits, target):
+        return nn.functional.cross_entropy(logits, target[:, 0].long(), reduction="sum")
+
+
+class Poison:
+    """Fills one case's patches with NaN."""
+
+    def __init__(self, case):
+        self.case = case
+
+    def __call__(self, sample):
+        return {**sample, "image": sample["image"] * float("nan")} if sample["case"] == self.case else sample
+
+
+class RankZeroRate:
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_STARTED, lambda: engine.optimizer.param_groups[0].update(lr=0.5))
