@@ -1,0 +1,1 @@
+"""Trained runs in forms that work without medtrain. Start at `exporting.py`."""

@@ -1,0 +1,120 @@
+"""The files of a MONAI bundle."""
+
+import io
+import re
+from collections.abc import Sequence
+from importlib import resources
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from medtrain import __version__
+from medtrain.data.findings import counted
+from medtrain.data.plan import Plan
+from medtrain.engine.trained import TrainedRun
+from medtrain.engine.weights import snapshot
+from medtrain.export import recipe
+from medtrain.export.network_def import network_def, require_reproducible
+
+_PARSER_SYNTAX = re.compile(r"^[$@%]|[@%](?=#|::)")
+_TO_FULL_WIDTH = 0xFEE0
+
+
+def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
+    for run in runs:
+        require_reproducible(run)
+    networks = [run.load_network(torch.device("cpu")) for run in runs]
+    definitions = [network_def(run, network) for run, network in zip(runs, networks, strict=True)]
+    whole, definition = networks[0], definitions[0]
+    if len(runs) > 1:
+        whole, definition = torch.nn.ModuleList(networks), {"_target_": "torch.nn.ModuleList", "modules": definitions}
+    weights = io.BytesIO()
+    torch.save(snapshot(whole.state_dict()), weights)
+    package = resources.files("medtrain.export")
+    scripts = [file for file in (package / "scripts").iterdir() if file.name.endswith(".py")]
+    return {
+        "configs/inference.json": recipe.json_bytes(_inference_config(runs[0], definition)),
+        "configs/metadata.json": recipe.json_bytes(_metadata(runs[0].plan, len(runs))),
+        f"configs/{recipe.FILE_NAME}": recipe.json_bytes(recipe.describe(runs, networks)),
+        "models/model.pt": weights.getvalue(),
+        "docs/README.md": (package / "bundle_readme.md").read_bytes(),
+        **{f"scripts/{file.name}": file.read_bytes() for file in scripts},
+    }
+
+
+def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "imports": ["$import torch"],
+        "bundle_root": ".",
+        "dataset_dir": None,
+        "output_dir": "$@bundle_root + '/eval'",
+        "device": "$'cuda' if torch.cuda.is_available() else 'cpu'",
+        "affine": run.config.data.affine,
+        "network_def": definition,
+        "dataset": {"_target_": "scripts.cases.find_cases", "source": "@dataset_dir", "channels": run.plan.in_channels},
+        "inferer": {
+            "_target_": "scripts.segmenter.Segmenter",
+            "network": "@network_def",
+            "weights": "$@bundle_root + '/models/model.pt'",
+            "preprocessing": f"$@bundle_root + '/configs/{recipe.FILE_NAME}'",
+            "device": "@device",
+        },
+        "evaluator": {
+            "_target_": "scripts.cases.CaseRunner",
+            "cases": "@dataset",
+            "segmenter": "@inferer",
+            "output_dir": "@output_dir",
+            "affine": "@affine",
+        },
+        "run": ["$@evaluator.run()"],
+    }
+
+
+def _metadata(plan: Plan, members: int) -> dict[str, Any]:
+    return {
+        "format": recipe.FORMAT,
+        "version": "1.0.0",
+        "changelog": {"1.0.0": f"Exported by medtrain {__version__}"},
+        "monai_version": _release("monai"),
+        "pytorch_version": _release("torch"),
+        "numpy_version": _release("numpy"),
+        "required_packages_version": {"nibabel": _release("nibabel")},
+        "task": "3D segmentation",
+        "description": f"Segments NIfTI scans with {counted(members, 'network')}.",
+        "authors": "Not stated",
+        "copyright": "Not stated",
+        "network_data_format": {
+            "inputs": {"image": _patch_format("magnitude", plan.channel_names, plan)},
+            "outputs": {"pred": _patch_format("logits", _output_names(plan), plan)},
+        },
+    }
+
+
+def _patch_format(meaning: str, names: Sequence[str], plan: Plan) -> dict[str, Any]:
+    return {
+        "type": "image",
+        "format": meaning,
+        "num_channels": len(names),
+        "spatial_shape": plan.patch_size,
+        "dtype": "float32",
+        "value_range": [],
+        "is_patch_data": True,
+        "channel_def": {str(channel): _inert(name) for channel, name in enumerate(names)},
+    }
+
+
+def _output_names(plan: Plan) -> list[str]:
+    if plan.activation == "sigmoid":
+        return list(plan.labels.structures)
+    name_of = {values[0]: name for name, values in plan.labels.structures.items()}
+    return [name_of.get(value, "background") for value in plan.labels.values]
+
+
+def _inert(name: str) -> str:
+    """MONAI's parser evaluates the metadata too and has no escapes, so its signs become their full-width twins."""
+    return _PARSER_SYNTAX.sub(lambda sign: chr(ord(sign[0]) + _TO_FULL_WIDTH), name)
+
+
+def _release(package: str) -> str:
+    return version(package).partition("+")[0]

@@ -1,0 +1,67 @@
+"""From a run folder to an export folder, which appears whole or not at all."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from medtrain import console
+from medtrain.data.findings import counted, some
+from medtrain.engine.trained import open_runs
+from medtrain.errors import UserError
+from medtrain.export.bundle import bundle_files
+from medtrain.export.onnx_model import onnx_files
+from medtrain.files import PARTIAL_SUFFIX, atomic_write
+
+_FILES_OF = {"bundle": bundle_files, "onnx": onnx_files}
+
+
+def export(
+    run: Path, out: Path, format: str, *, fold: int | None = None, weights: str = "final", trust_code: bool = False
+) -> None:
+    """The options are those of `medtrain export`."""
+    with _writing_to(out):
+        _require_vacant(out)
+    runs = open_runs(run if fold is None else _fold_folder(run, fold), weights, trust_code)
+    files = _FILES_OF[format](runs)
+    with _writing_to(out):
+        _write_folder(out.resolve(), files)
+    console.say(f"Exported {counted(len(runs), 'network')} to {out}.")
+
+
+def _fold_folder(run: Path, fold: int) -> Path:
+    folder = run / f"fold-{fold}"
+    if not folder.is_dir():
+        folds = sorted(path.name for path in run.glob("fold-[0-9]*/"))
+        mend = f"It has {some(folds)}." if folds else "--fold is for the folder of a cross-validation."
+        raise UserError(f"{run} has no {folder.name}. {mend}")
+    return folder
+
+
+def _require_vacant(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
+    if out.resolve() == Path.cwd():
+        raise UserError("The export takes the place of --out, so that cannot be the current folder. Name a new one.")
+
+
+def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        for name, content in files.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(partial / name) as stream:
+                stream.write(content)
+        # A rename replaces an empty folder, and fails on one that has been filled meanwhile.
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out folder.") from None

@@ -1,0 +1,63 @@
+"""A run's network in MONAI's config language, or the reasons why it cannot be written there."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+
+from medtrain.engine.components import locate
+from medtrain.engine.trained import TrainedRun
+from medtrain.engine.trust import reasons_to_distrust
+from medtrain.errors import UserError
+from medtrain.export.scripts.segmenter import NORMALIZATIONS
+
+_PARSER_SYNTAX_OR_PATH = re.compile(r"[$@%#/\\]")
+
+
+def require_reproducible(run: TrainedRun) -> None:
+    model = run.config.model
+    reasons = [*reasons_to_distrust(model, "model"), *_reasons_in_arguments(model, "model")]
+    reasons += [
+        f"the plan normalises channel {name} by '{channel.scheme}'"
+        for name, channel in zip(run.plan.channel_names, run.plan.normalization, strict=True)
+        if channel.scheme not in NORMALIZATIONS
+    ]
+    if reasons:
+        raise _refusal(reasons)
+
+
+def network_def(run: TrainedRun, trained: torch.nn.Module) -> dict[str, Any]:
+    """Only for a run that `require_reproducible` has passed, because MONAI's parser evaluates what it is given."""
+    model, plan = run.config.model, run.plan
+    offered = {"spatial_dims": 3, "in_channels": plan.in_channels, "out_channels": plan.out_channels}
+    parameters = inspect.signature(locate("model", model["_target_"])).parameters
+    filled = {name: value for name, value in offered.items() if name in parameters}
+    definition = {"_target_": model["_target_"]} | filled | model
+    try:
+        ConfigParser({"network": definition}).get_parsed_content("network").load_state_dict(trained.state_dict())
+    except RuntimeError as error:
+        raise _refusal([f"MONAI cannot rebuild {model['_target_']} from its arguments: {error}"]) from None
+    return definition
+
+
+def _reasons_in_arguments(node: Any, key: str) -> Iterator[str]:
+    if isinstance(node, str) and _PARSER_SYNTAX_OR_PATH.search(node):
+        yield f"{key} is {node!r}, which is a path or would be evaluated by MONAI's parser"
+    elif isinstance(node, list | tuple):
+        for position, item in enumerate(node):
+            yield from _reasons_in_arguments(item, f"{key}.{position}")
+    elif isinstance(node, dict):
+        if str(node.get("_target_")).startswith("medtrain."):
+            yield f"{key}._target_ is {node['_target_']!r}, which needs medtrain"
+        for name, item in node.items():
+            if not isinstance(name, str) or (name.startswith("_") and name != "_target_"):
+                yield f"{key}.{name} means something else to MONAI's parser, which takes only arguments by name"
+            yield from _reasons_in_arguments(item, f"{key}.{name}")
+
+
+def _refusal(reasons: list[str]) -> UserError:
+    lines = ["A bundle cannot reproduce this run:", *(f"  - {reason}" for reason in reasons)]
+    return UserError("\n".join([*lines, "Use --format onnx, which stores the network's computation itself."]))

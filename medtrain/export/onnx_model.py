@@ -1,0 +1,134 @@
+"""ONNX models that are checked against PyTorch and say nothing of the machine they came from."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from medtrain import console
+from medtrain.data.plan import Plan
+from medtrain.engine.trained import TrainedRun
+from medtrain.errors import RunFailed, UserError
+from medtrain.export import recipe
+
+INPUT, OUTPUT, OPSET = "image", "logits", 18
+TOLERANCE = 1e-3
+"""Of the largest logit."""
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+# The exporter fixes an axis of size 1, and only other sizes than the traced one show that the axis is free.
+_TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3)
+
+
+class _Logits(torch.nn.Module):
+    """The network's main output, without any from deep supervision."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        output = self.network(image)
+        return output[0] if isinstance(output, list | tuple) else output
+
+
+def onnx_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
+    """One model per fold: logits are blended over windows before folds are averaged, which one graph cannot do."""
+    if missing := [package for package in _PACKAGES if find_spec(package) is None]:
+        raise UserError(f"An ONNX export needs {', '.join(missing)}. Install with: pip install 'medtrain[export]'")
+    # onnxruntime otherwise reports to its makers from the moment it is loaded.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    networks = [run.load_network(torch.device("cpu")) for run in runs]
+    description = recipe.describe(runs, networks)
+    files = {}
+    for position, (run, network, member) in enumerate(zip(runs, networks, description["members"], strict=True)):
+        name, target = f"model-{position}.onnx" if len(runs) > 1 else "model.onnx", run.config.model["_target_"]
+        logits = _Logits(network).eval()
+        files[name] = _converted(logits, run.plan, target)
+        difference = _checked_difference(files[name], logits, run.plan, target)
+        console.say(f"{name} agrees with PyTorch to {difference:.1e} of the largest logit.")
+        member |= {"model": name, "difference_from_pytorch": difference}
+    description |= {"input": INPUT, "output": OUTPUT, "opset": OPSET}
+    return files | {recipe.FILE_NAME: recipe.json_bytes(description)}
+
+
+def _patches(count: int, plan: Plan) -> torch.Tensor:
+    return torch.randn(count, plan.in_channels, *plan.patch_size, generator=torch.Generator().manual_seed(count))
+
+
+def _converted(network: torch.nn.Module, plan: Plan, target: str) -> bytes:
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                network,
+                (_patches(_TRACED_BATCH, plan),),
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=OPSET,
+                dynamo=True,
+            )
+        assert program is not None
+        model = program.model_proto
+        _strip_notes(model)
+        return bytes(model.SerializeToString())
+    except Exception as error:  # Tracing runs the network's own code, which can fail in any way.
+        raise UserError(
+            f"{target} cannot be converted to ONNX: {_first_line(error.__cause__ or error)}\n"
+            "Its forward pass must not branch on values, and may use only operations that ONNX has."
+        ) from None
+
+
+def _strip_notes(message: Any) -> None:
+    """The exporter notes a stack trace, with local paths, on each node of each graph and function."""
+    for field, value in message.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _strip_notes(part)
+
+
+@torch.no_grad()
+def _checked_difference(model: bytes, network: torch.nn.Module, plan: Plan, target: str) -> float:
+    import onnxruntime
+
+    batches = [_patches(count, plan) for count in _CHECKED_BATCHES]
+    try:
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        found = np.concatenate([session.run([OUTPUT], {INPUT: batch.numpy()})[0] for batch in batches])
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise UserError(
+            f"onnxruntime cannot run {target} on batches of any size, so nothing was written: {_first_line(error)}"
+        ) from None
+    expected = torch.cat([network(batch) for batch in batches]).numpy()
+    difference = float(np.abs(found - expected).max() / (np.abs(expected).max() or 1))
+    if not difference <= TOLERANCE:
+        raise RunFailed(
+            f"The ONNX model of {target} differs from PyTorch by {difference:.1e} of the largest logit, and at most "
+            f"{TOLERANCE:.0e} is allowed, so nothing was written. Check that the weights are finite, and that the "
+            "network is deterministic in eval mode."
+        )
+    return difference
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports each stage, and prints the whole graph when one fails."""
+    disabled_before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled_before)

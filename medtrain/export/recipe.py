@@ -1,0 +1,70 @@
+"""`preprocessing.json`: all that must happen around the network, and nothing about the data it was trained on."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from medtrain import __version__
+from medtrain.engine.inference import BATCH_BYTES, FLOAT_BYTES
+from medtrain.engine.network import is_channels_last
+from medtrain.engine.trained import TrainedRun
+from medtrain.engine.windows import GAUSSIAN_SIGMA
+
+FORMAT = 1
+FILE_NAME = "preprocessing.json"
+
+STEPS = (
+    "Turn the axes to the closest RAS order. Shapes and spacings here are in that order, in voxels and millimetres.",
+    "Normalise each channel. zscore: (x - mean) / std of the whole scan. minmax: scale the scan's range to 0..1. "
+    "ct: clip to low..high, then (x - mean) / std with the stored constants. none: leave it.",
+    "Resize linearly (align_corners=False) to round(shape * voxel size / spacing).",
+    "Place windows of patch_size. An axis of size <= patch gets one, padded with zeros, (patch - size) // 2 of them "
+    "in front. Otherwise n = ceil((size - patch) / max(floor(patch * (1 - overlap)), 1)), and window i = 0..n starts "
+    "at i * (size - patch) // n.",
+    "Average the windows' logits, weighted by a Gaussian at the window's centre whose deviation is "
+    "gaussian_sigma * patch. Then apply the activation.",
+    "Average the probabilities of all members, and resize them back in the same way.",
+    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
+    "channel, paint its output_values entry where the probability is above 0.5.",
+    "Turn the axes back.",
+)
+
+
+def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
+    """Folds share all but their networks and their CT constants, so only those are listed per member."""
+    plan, validation = runs[0].plan, runs[0].config.validation
+    window_bytes = plan.out_channels * math.prod(plan.patch_size) * FLOAT_BYTES
+    return {
+        "format": FORMAT,
+        "medtrain_version": __version__,
+        "steps": STEPS,
+        "channels": plan.channel_names,
+        "spacing": plan.spacing,
+        "patch_size": plan.patch_size,
+        "windows": {
+            "overlap": validation.overlap,
+            "gaussian_sigma": GAUSSIAN_SIGMA,
+            "batch": max(min(validation.window_batch, BATCH_BYTES // window_bytes), 1),
+        },
+        "members": [
+            {
+                "normalization": [channel.to_json() for channel in run.plan.normalization],
+                "channels_last": is_channels_last(network),
+                "precision": run.config.trainer.precision,
+            }
+            for run, network in zip(runs, networks, strict=True)
+        ],
+        "activation": plan.activation,
+        "output_channels": plan.out_channels,
+        "output_values": plan.labels.values if plan.activation == "softmax" else plan.labels.painted,
+        "mask_dtype": plan.labels.mask_dtype.name,
+        "structures": plan.labels.to_json()["structures"],
+    }
+
+
+def json_bytes(content: Any) -> bytes:
+    """ASCII, because MONAI reads its configs in the locale's encoding."""
+    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode("ascii")

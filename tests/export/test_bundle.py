@@ -1,0 +1,157 @@
+"""A bundle gives the masks of `predict`."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from exported_runs import UNET, files_in, run_bundle, save_noise, untrained_run
+from monai.bundle import verify_net_in_out
+from plans import small_plan
+
+import medtrain
+from medtrain.data.labels import LabelSet
+from medtrain.data.plan import Normalization
+from medtrain.export.exporting import export
+
+CT = Normalization("ct", low=-200, high=400, mean=60, std=150)
+REGIONS = LabelSet({"whole": (1, 2, 205), "core": (2, 205), "rim": (205,)}, (1, 2, 205))
+WITHOUT_MEDTRAIN = "import runpy, sys; sys.modules['medtrain'] = None; runpy.run_module('monai.bundle', {}, '__main__')"
+
+
+def assert_same_masks(found, expected):
+    assert sorted(files_in(found)) == sorted(files_in(expected)) != []
+    for path in expected.iterdir():
+        ours, theirs = nib.load(found / path.name), nib.load(path)
+        assert ours.header.binaryblock == theirs.header.binaryblock
+        assert len(np.unique(theirs.dataobj)) > 1
+        # Two probabilities that tie to the last bit may fall either way.
+        assert np.mean(np.asarray(ours.dataobj) != np.asarray(theirs.dataobj)) <= 1e-5
+
+
+def assert_bundle_predicts_alike(run, scans, folder, predicting_run=None, **options):
+    export(run, folder / "bundle", "bundle", **options)
+    run_bundle(folder / "bundle", scans, folder / "found")
+    medtrain.predict(predicting_run or run, scans, folder / "expected", device="cpu", threads=1)
+    assert_same_masks(folder / "found", folder / "expected")
+
+
+def awkward_scans(folder, channels=1):
+    """Turned and resampled, smaller than a patch, and with channels along a fourth axis."""
+    for channel in range(channels):
+        axes = ("PIL", "LAS")[channel]
+        save_noise(folder / f"turned_{channel:04d}.nii.gz", (27, 17, 9), (0.7, 1.3, 3), axes, seed=channel)
+    save_noise(folder / "small.nii", (5, 21, 3, channels), axes="LPS")
+    return folder
+
+
+def test_a_trained_run_gives_the_same_masks_where_medtrain_cannot_be_imported(tmp_path):
+    run, bundle, scans = tmp_path / "run", tmp_path / "bundle", awkward_scans(tmp_path / "scans", channels=2)
+    medtrain.train(medtrain.load_config("smoke", [f"run.dir={run}", "launch.device=cpu", "launch.threads=1"]))
+    export(run, bundle, "bundle")
+    exported = b"".join(files_in(bundle).values())
+    cases = [line.partition(",")[0] for line in (run / "cases.csv").read_text().splitlines()[1:]]
+    assert cases
+    assert [text for text in [*cases, str(tmp_path), sys.prefix] if text.encode() in exported] == []
+
+    options = ["--config_file", "configs/inference.json", "--dataset_dir", scans, "--output_dir", tmp_path / "found"]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", WITHOUT_MEDTRAIN, "run", *options], cwd=bundle, env=on_cpu, check=True)
+    medtrain.predict(run, scans, tmp_path / "expected", device="cpu", threads=1)
+    assert_same_masks(tmp_path / "found", tmp_path / "expected")
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({"normalization": (CT,)}, {}),
+        ({"normalization": (Normalization("minmax"),), "spacing": (0.6, 2.0, 1.5)}, {}),
+        ({"normalization": (Normalization("none"),), "patch_size": (12, 8, 6)}, {"validation": {"overlap": 0.25}}),
+        ({"labels": REGIONS, "activation": "sigmoid"}, {}),
+        ({"channel_names": ("CT", "PET"), "normalization": (CT, Normalization("zscore"))}, {}),
+        ({}, {"trainer": {"precision": "bf16"}}),
+    ],
+    ids=["ct", "minmax", "overlap", "regions", "channels", "bf16"],
+)
+def test_each_kind_of_plan_is_reproduced(tmp_path, changes, settings):
+    plan = small_plan(**changes)
+    run = untrained_run(tmp_path / "run", plan, **settings)
+    assert_bundle_predicts_alike(run, awkward_scans(tmp_path / "scans", plan.in_channels), tmp_path)
+
+
+@pytest.mark.parametrize("fold", [None, 1])
+def test_a_cross_validation_exports_its_ensemble_or_one_fold(tmp_path, fold):
+    study = tmp_path / "study"
+    untrained_run(study / "fold-0", small_plan(normalization=(CT,)))
+    untrained_run(study / "fold-1", small_plan(normalization=(replace(CT, low=0),)), UNET | {"channels": [2, 4]}, 1)
+    predicting_run = study if fold is None else study / "fold-1"
+    assert_bundle_predicts_alike(study, awkward_scans(tmp_path / "scans"), tmp_path, predicting_run, fold=fold)
+
+
+@pytest.mark.parametrize(
+    ("files", "normalization", "spacing"),
+    [
+        (["Task04_Hippocampus/imagesTs"], [Normalization("zscore")], (1, 1, 1)),
+        (["spinal-cord/t2s_uncropped.nii.gz"], [Normalization("zscore")], (2, 2, 2)),
+        (["ct-41-labels/example_ct_sm.nii.gz"], [CT], (5, 5, 4)),
+        ([f"ms-lesions/patient07/{name}.nii.gz" for name in ("FLAIR", "T1")], [Normalization("zscore")] * 2, (4, 4, 4)),
+    ],
+    ids=["hippocampus", "oblique", "ct", "two-channels"],
+)
+def test_real_scans_get_the_same_masks(tmp_path, real_data, files, normalization, spacing):
+    scans = real_data / files[0]
+    if len(files) > 1:
+        scans = tmp_path / "scans"
+        scans.mkdir()
+        for channel, file in enumerate(files):
+            (scans / f"case_{channel:04d}.nii.gz").symlink_to(real_data / file)
+    channels = {"channel_names": tuple("ab"[: len(files)]), "normalization": tuple(normalization)}
+    run = untrained_run(tmp_path / "run", small_plan(spacing=spacing, patch_size=(32, 32, 32), **channels))
+    assert_bundle_predicts_alike(run, scans, tmp_path)
+
+
+def test_names_are_not_evaluated(tmp_path):
+    names = ["$import no_such_module; 1 / 0", "@network_def", "%absent.json#key", "a@##b", "50% Ödem"]
+    labels = LabelSet({name: (value,) for value, name in enumerate(names, start=1)}, (1, 2, 3, 4, 5))
+    run = untrained_run(tmp_path / "run", small_plan(labels=labels, channel_names=("%T1",)))
+    assert_bundle_predicts_alike(run, awkward_scans(tmp_path / "scans"), tmp_path)
+    recipe, metadata = (
+        json.loads((tmp_path / f"bundle/configs/{name}.json").read_text("ascii"))
+        for name in ("preprocessing", "metadata")
+    )
+    assert [structure["name"] for structure in recipe["structures"]] == names
+    shown = metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
+    assert not any(name.startswith(("$", "@", "%")) for name in shown.values())
+    assert (shown["0"], shown["5"]) == ("background", "50% Ödem")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_monai_finds_the_network_that_the_metadata_describes(tmp_path):
+    run, configs = untrained_run(tmp_path / "run", small_plan()), tmp_path / "bundle/configs"
+    export(run, tmp_path / "bundle", "bundle")
+    verify_net_in_out("network_def", str(configs / "metadata.json"), str(configs / "inference.json"), device="cpu")
+    exported, trained = (
+        torch.load(path, weights_only=True) for path in (configs.parent / "models/model.pt", run / "model.pt")
+    )
+    torch.testing.assert_close(exported, trained)
+
+
+def test_a_bad_scan_fails_alone_and_no_scan_is_overwritten(tmp_path):
+    bundle, scans = tmp_path / "bundle", tmp_path / "scans"
+    export(untrained_run(tmp_path / "run", small_plan()), bundle, "bundle")
+    save_noise(scans / "good.nii.gz", (9, 9, 9))
+    save_noise(scans / "double.nii.gz", (9, 9, 9, 2))
+    (scans / "broken.nii").write_text("no scan")
+    (scans / "._good.nii.gz").write_text("left by macOS")
+    with pytest.raises(SystemExit, match=r"2 of 3 case\(s\) failed:\n  - broken: .*\n  - double: It has 2 channel"):
+        run_bundle(bundle, scans, tmp_path / "masks")
+    assert list(files_in(tmp_path / "masks")) == ["good.nii.gz"]
+    before = files_in(scans)
+    with pytest.raises(SystemExit, match="could overwrite the scans"):
+        run_bundle(bundle, scans, scans)
+    assert files_in(scans) == before
