@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-DEADLINE = 240
+DEADLINE = int(os.environ.get("MEDTRAIN_TEST_DEADLINE", 240))
 TESTS = Path(__file__).parent
 _MARK = "MEDTRAIN_TEST_JOB"
 

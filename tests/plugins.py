@@ -1,8 +1,10 @@
 """What users plug in through `_target_`: networks, losses and handlers, sound and faulty."""
 
 import os
+import resource
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import ignite.distributed as idist
@@ -141,11 +143,14 @@ class Fault:
 class Pace:
     """Slows each step, so that a test can act while the run is going."""
 
-    def __init__(self, seconds):
-        self.seconds = seconds
+    def __init__(self, seconds, slower_if=None):
+        self.seconds, self.slower_if = seconds, slower_if
 
     def attach(self, engine):
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(self.seconds))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.pause)
+
+    def pause(self):
+        time.sleep(2 if self.slower_if and Path(self.slower_if).exists() else self.seconds)
 
 
 class WriteMetrics:
@@ -247,3 +252,39 @@ class Poison:
 class RankZeroRate:
     def attach(self, engine):
         engine.add_event_handler(Events.ITERATION_STARTED, lambda: engine.optimizer.param_groups[0].update(lr=0.5))
+
+
+class Beacon:
+    """Shows where rank 0 is by touching a file, and lingers there, so that a kill can be aimed."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def attach(self, engine):
+        if rank() == 0:
+            engine.add_event_handler(Events.ITERATION_STARTED, lambda: self.show("step", 0.02))
+            engine.evaluator.add_event_handler(Events.ITERATION_STARTED, lambda: self.show("validation", 0.05))
+            self.replace, Path.replace = Path.replace, lambda partial, target: self.slow_replace(partial, target)
+
+    def slow_replace(self, partial, target):
+        if Path(target).suffix == ".pt":
+            self.show("mid-write", 0.1)
+        return self.replace(partial, target)
+
+    def show(self, moment, seconds):
+        with suppress(FileNotFoundError):
+            (self.folder / moment).touch()
+        time.sleep(seconds)
+
+
+class FullDisk:
+    """From `step` on, the kernel refuses to let this process's files grow past `size` bytes."""
+
+    def __init__(self, step, size):
+        self.step, self.size = step, size
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_STARTED(once=self.step), self.fill)
+
+    def fill(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -49,8 +49,8 @@ class PatchSource:
 
     def _box(self, corner: np.ndarray, size: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
         start, stop = np.maximum(corner, 0), np.minimum(corner + size, self.case.label.shape)
-        inside = (..., *map(slice, start, stop))
-        placed = (..., *map(slice, start - corner, stop - corner))
+        inside: Any = (..., *map(slice, start, stop))
+        placed: Any = (..., *map(slice, start - corner, stop - corner))
         image = np.zeros((len(self.case.image), *size), dtype=np.float32)
         label = np.zeros((1, *size), dtype=np.float32)
         image[placed], label[placed] = self.case.image[inside], self.case.label[inside]

@@ -54,7 +54,7 @@ def join(placement: Placement, device: torch.device, timeout: float) -> dist.Sto
     )
     wait_without_limit()
     _tell_ignite(placement)
-    return dist.PrefixStore("medtrain", attempt.clone())
+    return dist.PrefixStore("medtrain", attempt.clone())  # type: ignore[attr-defined]
 
 
 def wait_without_limit() -> None:
@@ -107,7 +107,7 @@ def adopt(placement: Placement) -> dist.Store:
     _adoptions += 1
     _tell_ignite(placement)
     store = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(f"medtrain/{_adoptions}", store.clone())
+    return dist.PrefixStore(f"medtrain/{_adoptions}", store.clone())  # type: ignore[attr-defined]
 
 
 def _tell_ignite(placement: Placement) -> None:

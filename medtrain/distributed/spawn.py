@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import time
@@ -63,8 +64,8 @@ class _Rank:
         try:
             result = self.task(Placement("spawn", rank, self.size, rank), store)
             if rank == 0:
-                store.set("result", pickle.dumps(result))
-                store.wait(["result"])
+                store.set("result", pickle.dumps(result))  # type: ignore[arg-type]
+                store.wait(["result"])  # `set` returns before the store has it.
             exit_code = 0
         except MedtrainError as error:
             exit_code = error.exit_code
@@ -100,7 +101,7 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
         )
         # idist.spawn keeps the handles to itself. Children are numbered in the order they started.
         children = set(multiprocessing.active_children()) - strangers
-        ranks = sorted(children, key=lambda child: int(child.name.rpartition("-")[2]))
+        ranks = sorted(children, key=lambda child: int(re.split("[-:]", child.name)[-1]))
         try:
             store = dist.PrefixStore("medtrain", host_store(listener))
             verdict = _supervise(ranks, Board(store, size), signals, stall_seconds)

@@ -11,7 +11,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
 
 import psutil
 
@@ -54,7 +53,8 @@ class Watchdog:
         self._proposal: Verdict | None = None
         self._verdict: Verdict | None = None
         self._decided, self._stopped, self._send_now = threading.Event(), threading.Event(), threading.Event()
-        self._concluding = threading.Lock()
+        self._error: BaseException | None = None
+        self._concluded = threading.Event()
 
     def __enter__(self) -> "Watchdog":
         heartbeat.beat()
@@ -90,21 +90,24 @@ class Watchdog:
         try:
             yield
         except BaseException as error:
-            if self.first_cause is None:
-                self.first_cause = self._report(error)
+            # The judge does the work, because a signal handler can raise in this thread at any moment, as
+            # torch's does for a dead loader worker.
+            while not self._concluded.is_set():
+                with suppress(BaseException):
+                    self._error = self._error or error
+                    self._signals.wake()
+                    self._concluded.wait()
             raise
 
-    def _report(self, error: BaseException) -> Verdict:
-        self._concluding.acquire()
+    def _verdict_on(self, error: BaseException) -> Verdict:
         rank = self._place.rank
         details = "".join(traceback.format_exception(error))
         console.log.error(details)
         if isinstance(error, MedtrainError):
-            where = f"rank {rank}: " if rank else ""
-            return self._conclude(Verdict(where + str(error), error.exit_code, rank))
+            return Verdict(f"rank {rank}: {error}" if rank else str(error), error.exit_code, rank)
         if self._place.size > 1 and diagnosis.is_lost_peer(error) and (gone := self._find_lost_ranks()):
-            return self._conclude(Verdict(diagnosis.lost(gone), author=rank))
-        return self._conclude(Verdict(f"rank {rank} failed:\n{details}", author=rank))
+            return Verdict(diagnosis.lost(gone), author=rank)
+        return Verdict(f"rank {rank} failed:\n{details}", author=rank)
 
     def _find_lost_ranks(self) -> set[int]:
         self._curious = True
@@ -155,24 +158,42 @@ class Watchdog:
         return Status(serial, quiet, stack, waiting, socket.gethostname(), os.getpid())
 
     def _keep_judging(self) -> None:
+        try:
+            if (verdict := self._await_trouble()) is None:
+                return
+            self.first_cause = verdict = self._conclude(verdict)
+        finally:
+            self._concluded.set()
+        # A main thread that is raising an error gets time to clean up. Any other is stuck or unaware.
+        if self._error and (self._place.size == 1 or self._stopped.wait(CLEAN_UP_SECONDS)):
+            return
+        try:
+            console.report_error(verdict.message)
+            console.close()
+            self._kill_frozen_siblings()
+        finally:
+            os._exit(verdict.exit_code)
+
+    def _await_trouble(self) -> Verdict | None:
         announced = False
         while not self._stopped.is_set():
             # If C code holds the interpreter lock, no thread here can run; this timer needs no lock.
             with suppress(OSError, ValueError, AttributeError):
                 faulthandler.dump_traceback_later(self._stall_seconds + 30, exit=True, file=sys.__stderr__ or 2)
             self._signals.listen(TICK / 2)
+            if self._error:
+                return self._verdict_on(self._error)
+            if self._signals.insisted:
+                return Verdict("Stopped at once by a second Ctrl-C.", 128 + signal.SIGINT, self._place.rank)
+            if verdict := self._verdict or self._own_verdict():
+                # A main thread that fails for the same reason gets a moment to raise its own error.
+                return None if self._stopped.wait(TICK) else verdict
             if self.stop_signal and self._saves_on_signal and not announced:
                 announced = True
                 again = " Ctrl-C again ends it at once." if self.stop_signal == signal.SIGINT else ""
-                console.say(f"{signal_name(self.stop_signal)}: saving at the next step.{again}")
-            if self._signals.insisted:
-                self._end(Verdict("Stopped at once by a second Ctrl-C.", 128 + signal.SIGINT, self._place.rank))
-            verdict = self._verdict or self._own_verdict()
-            # A main thread that has an error of its own gets a moment to raise it, and longer to clean up.
-            if verdict and not self._stopped.wait(TICK):
-                if self._concluding.locked() and self._stopped.wait(CLEAN_UP_SECONDS):
-                    return
-                self._end(verdict)
+                with suppress(OSError):
+                    console.say(f"{signal_name(self.stop_signal)}: saving at the next step.{again}")
+        return None
 
     def _own_verdict(self) -> Verdict | None:
         rank, stop = self._place.rank, self.stop_signal
@@ -233,17 +254,6 @@ class Watchdog:
             if place.rank == 0 and place.launcher == "srun":
                 time.sleep(3 * TICK)  # The board lives in this process, and the others have yet to read it.
         return verdict
-
-    def _end(self, verdict: Verdict) -> NoReturn:
-        """End this process from outside its main thread, which may be stuck."""
-        try:
-            if self._concluding.acquire(blocking=False):
-                verdict = self._conclude(verdict)
-            console.report_error(verdict.message)
-            console.close()
-            self._kill_frozen_siblings()
-        finally:
-            os._exit(verdict.exit_code)
 
     def _kill_frozen_siblings(self) -> None:
         """A frozen rank cannot read the verdict, and its launcher would wait long for it."""

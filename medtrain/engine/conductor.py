@@ -64,7 +64,7 @@ class Conductor:
                 if self._is_over():
                     self._finish()
                 self._save_if_new()
-            self._world.on_main(lambda: self._writer and self._writer.wait())
+            self._world.on_main(lambda: self._writer.wait() if self._writer else None)
         self.results.record(self._final_report, self._signal)
 
     def _open_files(self, stack: ExitStack) -> None:

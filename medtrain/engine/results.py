@@ -26,7 +26,7 @@ class Results:
         return is_this_end and self._run.model.exists() and self._run.cases.exists()
 
     def recall(self) -> None:
-        self.summary = self._world.on_main(self._run.read_summary) or {}
+        self.summary = self._world.on_main(lambda: self._run.read_summary() or {})
         console.say(
             f"This run is already finished, at step {self.summary['step']}. Raise trainer.max_steps to extend it."
         )

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-cluster test-gpu lint benchmark
+
+demo: .venv/installed
+	$(BIN)/medtrain train +config=demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+# Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster tests/cluster
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu tests/gpu
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,55 @@
+"""medtrain as pip installs it, away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from jobs import DEADLINE, TESTS, summary
+
+ROOT = TESTS.parent
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def run(*command, folder=None):
+    subprocess.run(command, cwd=folder, check=True, timeout=DEADLINE)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The working tree as a repository of its own, so that no build output lands in the checkout."""
+    copy = tmp_path_factory.mktemp("source")
+    for name in ("medtrain", "configs", "tests", "data_gen", "benchmarks", "tutorials"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    run("git", "init", "--quiet", folder=copy)
+    run("git", "add", ".", folder=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "Copy", folder=copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_medtrain_trains(source, jobs, origin):
+    requirement = f"git+file://{source}"
+    if origin == "wheel":
+        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", jobs.folder, source)
+        (requirement,) = jobs.folder.glob("*.whl")
+        files = [path.relative_to(source).as_posix() for path in (source / "medtrain").rglob("*") if path.is_file()]
+        files += [f"medtrain/{path.relative_to(source).as_posix()}" for path in (source / "configs").rglob("*.yaml")]
+        assert set(files) - set(zipfile.ZipFile(requirement).namelist()) == set()
+    site = jobs.folder / "site"
+    run(*PIP, "install", *OFFLINE, "--target", site, requirement)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"medtrain", "bin"}
+
+    (jobs.folder / "mine.py").write_text(
+        "import medtrain\nclass Where:\n    def attach(self, engine): print('running from', medtrain.__file__)"
+    )
+    settings = ["+config=smoke", "run.dir=run", "launch.device=cpu", "launch.nproc=2", "handlers.a._target_=mine.Where"]
+    job = jobs.start(
+        site / "bin" / "medtrain", "train", *settings, launcher="exec", environment={"PYTHONPATH": str(site)}
+    )
+    assert f"running from {site}" in job.wait().output
+    assert summary(jobs.folder / "run")["step"] == 12

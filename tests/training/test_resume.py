@@ -1,0 +1,214 @@
+"""Starting, resuming, extending and refusing, in one process."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import nibabel as nib
+import pytest
+import torch
+from jobs import assert_same_bits, component, history, summary, weights
+
+import medtrain
+from medtrain.config.schema import SyntheticConfig
+from medtrain.data.synthetic import write_dataset
+from medtrain.engine.weights import read_checkpoint, write_checkpoint
+
+
+@pytest.fixture
+def interrupt(train, tmp_path):
+    def run(step, *overrides, name="run"):
+        marker = tmp_path / f"{name}-{step}.struck"
+        fault = component("handlers.fault", "Fault", action="SIGTERM", marker=marker, on_rank=0, step=step)
+        with pytest.raises(medtrain.Interrupted) as stop:
+            train(*overrides, *fault, name=name)
+        assert stop.value.exit_code == 128 + signal.SIGTERM
+        return tmp_path / name
+
+    return run
+
+
+def newest(run):
+    return max((run / "checkpoints").glob("step-*.pt"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["trainer.precision=fp16", "trainer.batch_size=1"],
+        ["optimizer.lr=0", "validation.every_steps=2", "validation.patience=4"],
+        [*component("scheduler", "torch.optim.lr_scheduler.OneCycleLR", max_lr=0.01), "optimizer=sgd"],
+        [*component("scheduler", "torch.optim.lr_scheduler.MultiStepLR", milestones="[3,8]")],
+        [
+            *component("scheduler", "torch.optim.lr_scheduler.ReduceLROnPlateau", patience=1, threshold=0.9),
+            "validation.every_steps=2",
+        ],
+    ],
+    ids=["loss-scaler", "patience", "one-cycle", "multi-step", "plateau"],
+)
+def test_everything_carries_over(train, interrupt, settings):
+    straight = train(*settings, name="straight")
+    interrupt(5, *settings)
+    resumed = train(*settings)
+    assert_same_bits(resumed, straight)
+    assert [row["lr"] for row in history(resumed)] == [row["lr"] for row in history(straight)]
+    for key in ("progress", "scaler", "step"):
+        assert read_checkpoint(newest(resumed))[key] == read_checkpoint(newest(straight))[key]
+
+
+def test_a_signal_at_the_last_step_leaves_only_the_scoring(train, interrupt):
+    assert summary(interrupt(12))["status"] == "interrupted"
+    assert_same_bits(train(), train(name="straight"))
+
+
+def test_a_finished_run_is_reported_and_left_alone(train, capsys):
+    run = train()
+    files = [path for path in run.rglob("*") if path.is_file() and path.suffix != ".log" and path.name != ".lock"]
+    before = [path.stat().st_mtime_ns for path in files]
+    train()
+    assert "already finished" in capsys.readouterr().out
+    assert [path.stat().st_mtime_ns for path in files] == before
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ("optimizer.lr=0.1", "optimizer.lr: 0.008 in the run, 0.1 now"),
+        ("seed=3", "seed: 0 in the run, 3 now"),
+        ("trainer.batch_size=2", "trainer.batch_size: 4 in the run, 2 now"),
+        ("trainer.max_steps=8", "trainer.max_steps: 12 in the run, 8 now"),
+        ("data.spacing=[2,2,2]", "data.spacing"),
+        ("data.fold=1", "validation case"),
+    ],
+)
+def test_a_change_that_alters_the_result_is_refused(train, interrupt, change, shown):
+    run = interrupt(5)
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with pytest.raises(medtrain.UserError, match=shown):
+        train(change)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_run_and_data_may_move_but_the_data_may_not_change(train, interrupt, tmp_path):
+    write_dataset(tmp_path / "here", SyntheticConfig(cases=5, size=16))
+    straight = train(f"data.root={tmp_path / 'here'}", name="straight")
+    interrupt(5, f"data.root={tmp_path / 'here'}").rename(tmp_path / "moved")
+    root = (tmp_path / "here").rename(tmp_path / "there")
+    scan = min((root / "imagesTr").iterdir())
+    original, image = scan.read_bytes(), nib.load(scan)
+    nib.save(nib.Nifti1Image(image.get_fdata() + 1, image.affine), scan)
+    with pytest.raises(medtrain.UserError, match=scan.name.split(".")[0]):
+        train(f"data.root={root}", name="moved")
+    scan.write_bytes(original)
+    harmless = ["logging.every_steps=3", "checkpoint.every=1m", "validation.every_steps=4"]
+    assert_same_bits(train(f"data.root={root}", *harmless, name="moved"), straight)
+
+
+def test_raising_max_steps_extends_the_run(train, capsys):
+    train("scheduler=constant")
+    extended = train("scheduler=constant", "trainer.max_steps=18")
+    assert "Extending the run from 12 to 18 steps. The schedule" in capsys.readouterr().out
+    assert_same_bits(extended, train("scheduler=constant", "trainer.max_steps=18", name="straight"))
+    assert [row["step"] for row in history(extended)] == list(range(1, 19))
+
+
+def test_an_extension_lays_the_schedule_out_anew(train):
+    train()
+    rates = [row["lr"] for row in history(train("trainer.max_steps=18"))]
+    assert rates[12:] == [row["lr"] for row in history(train("trainer.max_steps=18", name="straight"))][12:]
+    assert rates[12] > rates[11]
+
+
+def flip_a_weight_bit(path):
+    raw = bytearray(path.read_bytes())
+    weight = max(torch.load(path, weights_only=True)["network"].values(), key=torch.numel)
+    raw[raw.index(weight.numpy().tobytes()) + 40] ^= 1
+    path.write_bytes(raw)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_weight_bit, lambda path: path.write_bytes(path.read_bytes()[:5000]), lambda path: path.write_text("")],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, interrupt, capsys, damage):
+    damage(newest(interrupt(9, "checkpoint.every_steps=4")))
+    resumed = train()
+    output = capsys.readouterr().out
+    assert "step-00000009.pt is damaged" in output
+    assert "Resuming from step 8" in output
+    assert_same_bits(resumed, train(name="straight"))
+    assert [row["step"] for row in history(resumed)] == list(range(1, 13))
+
+
+def test_nothing_is_overwritten_without_a_sound_checkpoint(train, interrupt, tmp_path):
+    newest(interrupt(5)).write_text("")
+    with pytest.raises(medtrain.UserError, match="Every checkpoint"):
+        train()
+    shutil.rmtree(train(name="tidied") / "checkpoints")
+    with pytest.raises(medtrain.UserError, match="trained model but no checkpoint"):
+        train(name="tidied")
+    (tmp_path / "config.yaml").write_text("mine: true")
+    with pytest.raises(medtrain.UserError, match=r"would overwrite its config\.yaml"):
+        train(name=".")
+
+
+def test_a_checkpoint_of_a_later_format_is_refused_and_kept(train, interrupt):
+    path = newest(interrupt(5))
+    torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
+    with pytest.raises(medtrain.UserError, match="Upgrade medtrain"):
+        train()
+    assert path.exists()
+
+
+def test_checkpoints_are_written_by_time_and_pruned(train):
+    run = train("checkpoint.every=0.01s", "checkpoint.keep=3", *component("handlers.pace", "Pace", seconds=0.02))
+    assert [path.stem for path in sorted((run / "checkpoints").iterdir())] == [
+        "best",
+        *(f"step-{step:08d}" for step in (10, 11, 12)),
+    ]
+
+
+def test_a_setting_added_since_the_checkpoint_does_not_block_it(train, interrupt):
+    path = newest(interrupt(5))
+    stored = read_checkpoint(path)
+    del stored["settings"]["trainer.accumulation"]
+    write_checkpoint(path, stored)
+    with pytest.raises(medtrain.UserError, match=r"trainer\.accumulation"):
+        train("trainer.accumulation=2")
+    assert summary(train())["step"] == 12
+
+
+def test_init_from_reports_what_it_did_not_load(train, tmp_path, capsys):
+    source = weights(train(name="source"))
+    torch.save({f"_orig_mod.module.{name}": tensor for name, tensor in source.items()}, tmp_path / "wrapped.pt")
+    run = train(f"trainer.init_from={tmp_path / 'wrapped.pt'}", "optimizer.lr=0", "data.synthetic.classes=3")
+    output, started = capsys.readouterr().out, weights(run)
+    misfits = [name for name in source if source[name].shape != started[name].shape]
+    assert 0 < len(misfits) < len(source)
+    for name in source:
+        assert f"not loaded: {name}: shape" in output if name in misfits else torch.equal(source[name], started[name])
+    with pytest.raises(medtrain.UserError, match="No tensor"):
+        train(f"trainer.init_from={tmp_path / 'source'}", "model=segresnet", name="other")
+
+
+def test_a_run_folder_of_format_1_resumes_and_predicts(tmp_path):
+    """`tests/stored/format-1` was written by the first release. It must never be made again."""
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "stored")
+    run, data = stored / "run", stored / "data"
+    expected = weights(run)
+    medtrain.predict(run, [data / "imagesTr"], tmp_path / "masks")
+    for mask in (stored / "masks").iterdir():
+        made, kept = (nib.load(path).get_fdata() for path in (tmp_path / "masks" / mask.name, mask))
+        assert kept.any()
+        assert (made == kept).mean() > 0.999
+
+    def resume():
+        return medtrain.train(medtrain.load_config(run / "config.yaml", [f"run.dir={run}", f"data.root={data}"]))
+
+    assert resume()["dice"] == summary(run)["dice"]
+    for path in (newest(run), run / "model.pt", run / "summary.json"):
+        path.unlink()
+    assert resume()["status"] == "completed"
+    # To rounding, because the stored weights come from one processor and this may be another.
+    torch.testing.assert_close(weights(run), expected, rtol=1e-3, atol=1e-4)
+    assert [row["step"] for row in history(run)] == list(range(1, 31))
