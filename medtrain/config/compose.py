@@ -26,6 +26,10 @@ def load_config(config: str | os.PathLike[str] | None = None, overrides: Iterabl
     With no preset, no file and no `data.root`, the `demo` preset applies. Interpolations inside components stay
     unresolved, since they may refer to the plan.
     """
+    return _typed(read_layers(config, overrides))
+
+
+def read_layers(config: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Layers:
     parsed = [parse_override(argument) for argument in overrides]
     files = [os.fspath(config)] if config is not None else []
     files += [override.value or "demo" for override in parsed if override.key == PRESETS]
@@ -40,7 +44,7 @@ def load_config(config: str | os.PathLike[str] | None = None, overrides: Iterabl
             layers.remove(override.key)
         elif override.key != PRESETS:
             layers.set(override.key, override.value, "on the command line")
-    return _typed(layers)
+    return layers
 
 
 def _typed(layers: Layers) -> Config:

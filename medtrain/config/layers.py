@@ -31,6 +31,9 @@ class Layers:
     def __init__(self) -> None:
         self.values: dict[str, Any] = deepcopy(_hydra_compose("defaults"))
         self.sources: dict[str, str] = dict.fromkeys(self.values, "the defaults")
+        # What the files say to Hydra itself. Only a sweep reads it.
+        self.hydra_sections: list[dict[str, Any]] = []
+        self.hydra_groups: dict[str, Any] = {}
 
     def add_file(self, name: str, inheritors: tuple[Path, ...] = ()) -> None:
         """Apply a preset or a YAML file, after whatever its `defaults` list names."""
@@ -42,6 +45,10 @@ class Layers:
         parents = content.pop("defaults", None) or []
         for entry in parents if isinstance(parents, list) else [parents]:
             self._inherit(entry, (*inheritors, path))
+        if section := content.pop("hydra", None):
+            if not isinstance(section, dict):
+                raise UserError(f"`hydra` is a section and takes no value (in {path}).")
+            self.hydra_sections.append(section)
         for key, value in content.items():
             self.set(str(key), value, f"in {path}")
 
@@ -54,6 +61,8 @@ class Layers:
             group = str(key).removeprefix("override ").strip(" /").partition("@")[0]
             if group == PRESETS:
                 self.add_file(str(option), inheritors)
+            elif group.startswith("hydra/"):
+                self.hydra_groups[group] = option
             elif group in COMPONENT_GROUPS:
                 self.values[group] = _group_option(group, str(option), inheritors)
             else:

@@ -19,9 +19,22 @@ class Override:
     removes: bool = False
 
 
+def key_of(argument: str) -> str:
+    return argument.partition("=")[0].strip().lstrip("+~")
+
+
+def is_for_hydra(key: str) -> bool:
+    return key == "hydra" or key.startswith(("hydra.", "hydra/"))
+
+
 def parse_override(argument: str) -> Override:
     prefixed, has_value, text = argument.partition("=")
-    key = prefixed.strip().lstrip("+~")
+    key = key_of(argument)
+    if is_for_hydra(key):
+        raise UserError(
+            f"{key} is one of Hydra's settings for a sweep, so it needs `medtrain train --multirun`. "
+            "A single run's folder is run.dir."
+        )
     if prefixed.startswith("~"):
         return Override(key, None, removes=True)
     if not has_value and key != PRESETS:

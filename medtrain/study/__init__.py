@@ -1,0 +1,1 @@
+"""Several runs from one command: cross-validation and sweeps."""

@@ -1,0 +1,112 @@
+"""A cross-validation from start to end: check the split, prepare the folds, train them, pool their scores."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from medtrain import console
+from medtrain.config.schema import Config
+from medtrain.data.dataset import Dataset
+from medtrain.data.findings import counted, some
+from medtrain.distributed.placement import usable_cores
+from medtrain.distributed.signals import SignalListener, signal_name
+from medtrain.engine.experiment import open_dataset
+from medtrain.engine.training import default_folder
+from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
+from medtrain.rundir import writing
+from medtrain.study.child import run_in_child
+from medtrain.study.fold_plans import Fold, prepare_folds
+from medtrain.study.fold_pool import FoldPool, share_out
+from medtrain.study.folder import StudyDir, require_one_process
+from medtrain.study.out_of_fold import describe_fold, record_results, show_results, withdraw_results
+
+
+def cross_validate(config: Config) -> None:
+    """Start or resume every fold. This process must have computed nothing with torch, since it may be forked."""
+    require_one_process("crossval")
+    config = replace(config, data=replace(config.data, fold=0))
+    dataset = open_dataset(config.data, usable_cores())
+    for warning in dataset.warnings if config.data.root else ():
+        console.warn(warning)
+    _require_disjoint_folds(dataset, config)
+    slots = share_out(config.launch, len(dataset.splits))
+    folder = StudyDir(Path(config.run.dir or f"{default_folder(config)}-crossval").absolute())
+    with folder.claimed():
+        _refuse_surplus_folds(folder, dataset)
+        console.say(f"{counted(len(dataset.splits), 'fold')} in {folder.path}, {slots.description}.", style="bold")
+        preparation = partial(prepare_folds, replace(config, launch=slots.settings), dataset, folder)
+        folds = run_in_child(preparation, slots.settings)
+        with SignalListener() as signals:
+            _open_folders(folder, folds)
+            pool = FoldPool(folds, slots, signals)
+            pool.run()
+            error = _outcome(pool, folds, folder)
+            described = [describe_fold(fold, dataset, _status(pool, fold)) for fold in folds]
+            summary = record_results(folder, dataset, described, len(slots.environments), _ending(error))
+    if error:
+        raise error
+    show_results(folder, summary)
+
+
+def _require_disjoint_folds(dataset: Dataset, config: Config) -> None:
+    counts = Counter(name for split in dataset.splits for name in split.val)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UserError(
+            f"{config.data.split} validates {some(repeated)} in more than one fold, and an out-of-fold table scores "
+            "each case once. Keep each case in the 'val' list of one fold."
+        )
+
+
+def _refuse_surplus_folds(folder: StudyDir, dataset: Dataset) -> None:
+    """`predict` averages every fold that it finds."""
+    if surplus := [f"fold-{number}" for number in folder.fold_numbers() if number >= len(dataset.splits)]:
+        raise UserError(
+            f"{folder.path} holds {some(surplus)}, but the split now has {counted(len(dataset.splits), 'fold')}. "
+            "Go back to the earlier split, or choose another run.dir."
+        )
+
+
+def _open_folders(folder: StudyDir, folds: Sequence[Fold]) -> None:
+    for fold in folds:
+        if fold.is_finished:
+            console.say(f"{fold.name} is already finished.")
+        # All at the start, so that `predict` cannot take the first few folds for the whole ensemble.
+        with writing(fold.run.logs):
+            fold.run.logs.mkdir(parents=True, exist_ok=True)
+    withdraw_results(folder)
+
+
+def _status(pool: FoldPool, fold: Fold) -> str:
+    if fold.name in pool.errors:
+        return "interrupted" if isinstance(pool.errors[fold.name], Interrupted) else "failed"
+    return "completed" if fold.name in pool.finished else "waiting"
+
+
+def _outcome(pool: FoldPool, folds: Sequence[Fold], folder: StudyDir) -> MedtrainError | None:
+    if len(pool.finished) == len(folds):
+        return None
+    failures = {name: error for name, error in pool.errors.items() if not isinstance(error, Interrupted)}
+    mistakes = {name: error for name, error in failures.items() if isinstance(error, UserError)}
+    # Folds tend to fail alike, so each cause is told once.
+    folds_by_cause: dict[str, list[str]] = {}
+    for name, error in sorted((mistakes or failures).items()):
+        folds_by_cause.setdefault(str(error), []).append(name)
+    causes = [f"{', '.join(names)}: {cause}" for cause, names in folds_by_cause.items()]
+    if mistakes:
+        return UserError("\n".join(causes))
+    state = (
+        f"There is no out-of-fold table yet, with {len(pool.finished)} of {len(folds)} folds finished. "
+        f"To resume, run the same command with run.dir={folder.path}"
+    )
+    if number := pool.stop_signal:
+        return Interrupted("\n".join([*causes, f"Stopped by {signal_name(number)}. {state}"]), number)
+    return RunFailed("\n".join([*causes, state]))
+
+
+def _ending(error: MedtrainError | None) -> dict[str, Any]:
+    if isinstance(error, Interrupted):
+        return {"status": "interrupted", "signal": error.exit_code - 128}
+    return {"status": "failed", "error": str(error)} if error else {"status": "completed"}

@@ -1,0 +1,76 @@
+"""What is settled before any fold trains: the geometry that all folds share, and which of them have work left."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from medtrain import console
+from medtrain.config.schema import Config
+from medtrain.data.cache import CaseCache, cache_root
+from medtrain.data.dataset import Dataset, Split
+from medtrain.data.nifti import ReadOptions
+from medtrain.data.plan import Plan
+from medtrain.distributed.launch import launch
+from medtrain.distributed.world import World
+from medtrain.engine.planning import plan_together
+from medtrain.engine.resume import find_resume_point
+from medtrain.rundir import RunDir
+from medtrain.study.folder import StudyDir
+
+
+@dataclass(frozen=True)
+class Fold:
+    config: Config
+    run: RunDir
+    is_finished: bool
+
+    @property
+    def name(self) -> str:
+        return self.run.path.name
+
+    @property
+    def console_log(self) -> Path:
+        return self.run.logs / "console.log"
+
+
+def prepare_folds(config: Config, dataset: Dataset, folder: StudyDir) -> list[Fold]:
+    """Refuses a command that does not match every fold begun so far, finished ones too."""
+    return launch(partial(_prepare, config, dataset, folder), config.launch)
+
+
+def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -> list[Fold]:
+    runs = [folder.fold(number) for number in range(len(dataset.splits))]
+    # The folds that have begun set the geometry, though another machine might plan otherwise.
+    begun = [run for run in runs if run.saved_checkpoints() and run.plan.exists()]
+    plan = Plan.load(begun[0].plan) if begun else _plan_for_all(config, dataset, world)
+    # An ensemble needs one grid and one window. Both follow from the scans' headers, so they leak no label.
+    data = replace(
+        config.data,
+        spacing=config.data.spacing or list(plan.spacing),
+        patch_size=config.data.patch_size or list(plan.patch_size),
+    )
+    folds = []
+    for number, run in enumerate(runs):
+        own = replace(config, data=replace(data, fold=number)).in_folder(str(run.path))
+        folds.append(Fold(own, run, _is_finished(run, own, dataset)))
+    spacing, patch = ("×".join(f"{size:.4g}" for size in sizes) for sizes in (plan.spacing, plan.patch_size))
+    console.say(f"Every fold trains on patches of {patch} at {spacing} mm.")
+    return folds
+
+
+def _plan_for_all(config: Config, dataset: Dataset, world: World) -> Plan:
+    trained = tuple(sorted({name for split in dataset.splits for name in split.train}))
+    plan = plan_together(config, replace(dataset, splits=(Split(trained, dataset.splits[0].val),)), world)
+    # Folds that start together would each preprocess every case. CT constants differ by fold, and so do their entries.
+    if all(channel.scheme != "ct" for channel in plan.normalization):
+        CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data)).fill(trained, world.cores)
+    return plan
+
+
+def _is_finished(run: RunDir, config: Config, dataset: Dataset) -> bool:
+    _, checkpoint = find_resume_point(run, config, dataset)
+    summary = run.read_summary() or {}
+    if checkpoint is None or "extended_from" in checkpoint:
+        return False
+    is_at_its_end = summary.get("status") == "completed" and summary.get("step") == checkpoint["step"]
+    return is_at_its_end and run.model.exists() and run.cases.exists()

@@ -1,0 +1,43 @@
+"""The folder that holds a study's runs."""
+
+import os
+import re
+from pathlib import Path
+
+from medtrain.distributed.placement import placement_from
+from medtrain.errors import UserError
+from medtrain.rundir import RunDir
+
+
+class StudyDir(RunDir):
+    """It has a run folder's lock and tables, and run folders in place of a plan and weights."""
+
+    def fold(self, number: int) -> RunDir:
+        return RunDir(self.path / f"fold-{number}")
+
+    def fold_numbers(self) -> list[int]:
+        names = (re.fullmatch("fold-([0-9]+)", entry.name) for entry in self.path.glob("fold-*/"))
+        return sorted(int(name[1]) for name in names if name)
+
+    @property
+    def jobs(self) -> Path:
+        return self.path / "jobs.csv"
+
+    @property
+    def sweep(self) -> Path:
+        return self.path / "sweep.json"
+
+    def _refuse_foreign_files(self) -> None:
+        if self.plan.exists():
+            raise UserError(f"{self.path} holds a single run. Choose another run.dir.")
+        if not self.fold_numbers():
+            super()._refuse_foreign_files()
+
+
+def require_one_process(command: str) -> None:
+    placement = placement_from(os.environ)
+    if placement and placement.size > 1:
+        raise UserError(
+            f"`medtrain {command}` starts its own processes, and {placement.launcher} has started it {placement.size} "
+            "times. Run it once, without torchrun or as a single SLURM task, and set launch.nproc."
+        )
