@@ -33,6 +33,8 @@ def main() -> NoReturn:
         signal.signal(number, lambda received, _: _exit_now(128 + received))
     # torch's C++ warnings repeat on every rank, and would bury a job's first cause under connection errors.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Idle OpenMP threads spin for long by default. On shared cores, that starves the thread that they wait for.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # `python -m` finds modules in the current folder; the installed script must find the same ones.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

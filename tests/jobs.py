@@ -115,9 +115,11 @@ class Jobs:
     def train(self, name, *overrides, ranks=1, launcher="spawn", command="train", torchrun=(), environment=None):
         """Start the smoke preset in the run folder `name`. The job's `run` is that folder."""
         arguments = [command, "+config=smoke", "launch.device=cpu", f"run.dir={self.folder / name}", *overrides]
-        if launcher == "torchrun":
+        if launcher.endswith("torchrun"):
+            forking = ["--start-method=fork", "--run-path", TESTS.parent / "medtrain" / "__main__.py"]
+            program = ["-m", "medtrain"] if launcher == "torchrun" else forking
             options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *torchrun]
-            job = self.start(*options, "-m", "medtrain", *arguments, launcher="torchrun", environment=environment)
+            job = self.start(*options, *program, *arguments, launcher="torchrun", environment=environment)
         else:
             job = self.start(*arguments, f"launch.nproc={ranks}", environment=environment)
         job.run = self.folder / name

@@ -9,15 +9,19 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from medtrain.config.schema import ANATOMICAL_AXES
+from medtrain.data.planner import THICK_SLICE_RATIO
 from medtrain.data.preprocess import resize
 
-_THICK_SLICE_RATIO = 3
+_WARP_CHANCE = 0.5
 
 
 class Augment:
     """Rotation, zoom, mirroring, noise, blur, gain, contrast, low resolution and gamma.
 
-    `strength`, from 0 to 1, scales how often each applies. Put it first in a `Compose`: a rotation cuts the patch from
+    `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies. Bodies are nearly symmetric,
+    so left-right mirroring costs no training time and comes first; the other axes join above half strength.
+
+    Put it first in a `Compose`: a rotation cuts the patch from
     its volume anew. The arithmetic is NumPy's, whose sums, unlike torch's, do not change with the number of threads.
     """
 
@@ -29,7 +33,8 @@ class Augment:
         if not set(mirror_axes) <= set(ANATOMICAL_AXES):
             raise ValueError(f"mirror_axes must be among {', '.join(ANATOMICAL_AXES)}")
         self.strength, self.degrees, self.zoom = strength, degrees, zoom
-        self.mirrored = [1 + ANATOMICAL_AXES.index(axis) for axis in mirror_axes]
+        chances = {"left-right": 0.5} | dict.fromkeys(ANATOMICAL_AXES[1:], max(strength - 0.5, 0))
+        self._mirror_chances = {1 + ANATOMICAL_AXES.index(axis): chances[axis] for axis in mirror_axes}
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         if self.strength == 0:
@@ -39,7 +44,7 @@ class Augment:
         matrix = self._warp(random, np.array(sample["source"].spacing))
         image, label = (sample["image"], sample["label"]) if matrix is None else sample["source"].cut_warped(matrix)
         image = torch.from_numpy(np.stack([self._vary_intensity(channel, random) for channel in np.asarray(image)]))
-        if flips := [axis for axis in self.mirrored if self._happens(0.5, random)]:
+        if flips := [axis for axis, chance in self._mirror_chances.items() if random.random() < chance]:
             image, label = image.flip(flips), label.flip(flips)
         return {**sample, "image": image, "label": label}
 
@@ -47,12 +52,11 @@ class Augment:
         return random.random() < chance * self.strength
 
     def _warp(self, random: np.random.Generator, spacing: np.ndarray) -> np.ndarray | None:
-        rotates, zooms = self._happens(0.2, random), self._happens(0.2, random)
-        if not rotates and not zooms:
+        if random.random() >= _WARP_CHANCE:
             return None
-        angles = random.uniform(-self.degrees, self.degrees, 3) * rotates
-        scales = np.full(3, self.zoom ** (random.uniform(-1, 1) * zooms))
-        if spacing.max() >= _THICK_SLICE_RATIO * spacing.min():
+        angles = random.uniform(-self.degrees, self.degrees, 3) * self.strength
+        scales = np.full(3, self.zoom ** (random.uniform(-1, 1) * self.strength))
+        if spacing.max() >= THICK_SLICE_RATIO * spacing.min():
             # Between thick slices there is nothing to interpolate, so the warp stays in their plane.
             angles *= np.arange(3) == spacing.argmax()
             scales[spacing.argmax()] = 1

@@ -55,6 +55,10 @@ class Plan:
     steps_per_epoch: int
     validate_every: int
     """0 means only after the last step."""
+    budget: str | None = None
+    """The training time that the plan was fitted to, if any."""
+    precision: str = "auto"
+    """What a time budget chose in place of `trainer.precision=auto`."""
 
     @property
     def in_channels(self) -> int:

@@ -75,12 +75,12 @@ GPU_RECIPE = Recipe(
 )
 
 
-def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware) -> Plan:
+def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware, recipe: Recipe | None = None) -> Plan:
     data, trainer, labels = config.data, config.trainer, dataset.labels
     cases = [dataset.stats[name] for name in sorted(split.train)]
     if not cases:
         raise UserError("The split leaves no case to train on. Add cases, or choose another data.fold.")
-    recipe = CPU_RECIPE if hardware.device == "cpu" else GPU_RECIPE
+    recipe = recipe or (CPU_RECIPE if hardware.device == "cpu" else GPU_RECIPE)
     activation = _activation(data.activation, labels)
     spacing = tuple(map(float, data.spacing or _target_spacing(cases)))
     shapes = np.array([resampled_shape(case.shape, case.spacing, spacing) for case in cases], dtype=float)

@@ -12,7 +12,7 @@ from medtrain.distributed.world import World
 from medtrain.doctor.findings import Finding
 from medtrain.engine.agreement import versions
 from medtrain.engine.announcement import describe_ranks
-from medtrain.engine.factory import loader_workers
+from medtrain.engine.feed import loader_workers
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_PER_WORKER = 3

@@ -16,7 +16,15 @@ from medtrain.errors import UserError
 _LISTED = 12
 _LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
 # Hosts may differ in where they keep things, and in how many cores they have.
-_PER_HOST = ("data.root", "data.split", "data.subjects", "data.cache_dir", "data.workers", "launch.threads")
+_PER_HOST = (
+    "data.root",
+    "data.split",
+    "data.subjects",
+    "data.cache_dir",
+    "data.workers",
+    "launch.threads",
+    "launch.nproc",
+)
 
 
 def versions() -> dict[str, str]:

@@ -75,6 +75,8 @@ def settled(config: Config, plan: Plan) -> Config:
         for name in names:
             if getattr(section, name) is None:
                 setattr(section, name, stored[name])
+    if config.trainer.precision == "auto":
+        config.trainer.precision = plan.precision
     if config.validation.every_steps is None:
         config.validation.every_steps = plan.validate_every
     return resolve(config, plan_variables(plan))

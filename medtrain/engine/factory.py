@@ -1,7 +1,7 @@
 """The engine factory: from a settled experiment to MONAI's trainer and evaluator, on one rank of a job."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from medtrain import console
-from medtrain.config.schema import Component, Config
+from medtrain.config.schema import Component
 from medtrain.data.sampling import Batches, Share, shares_of
 from medtrain.data.seeds import Purpose, generator, seed_globals
 from medtrain.distributed.whole_batch import synchronise_batch_norms
 from medtrain.distributed.world import World
-from medtrain.distributed.wrapping import step_loader
 from medtrain.engine.components import instantiate
 from medtrain.engine.experiment import Experiment
+from medtrain.engine.feed import Feed, loader_workers
 from medtrain.engine.gradients import AveragedGradients, ExactGradients, Learner, refuse_inexact
 from medtrain.engine.losses import Criterion, needs_whole_batch
 from medtrain.engine.metrics import build_metrics, split_stage
@@ -31,8 +31,6 @@ from medtrain.engine.validation import Validation
 from medtrain.engine.workflows import Trainer
 from medtrain.errors import UserError
 
-_MOST_WORKERS = 8
-
 
 @dataclass(frozen=True)
 class Parts:
@@ -45,10 +43,10 @@ def build_parts(experiment: Experiment, world: World) -> Parts:
     config, plan = experiment.config, experiment.plan
     step = build_step(experiment, world)
     learner = step.gradients.learner
-    validation = Validation(
-        experiment, learner.network, build_metrics(config.metrics, "validation"), learner.autocast_dtype, world
+    validation = Validation(experiment, learner.network, build_metrics(config.metrics, "validation"), world)
+    feed = Feed(
+        build_batches(experiment, step.gradients.shares), plan.max_steps, loader_workers(config, world), step.gradients
     )
-    feed = Feed(build_batches(experiment, step.gradients.shares), plan.max_steps, loader_workers(config, world), step)
     trainer = Trainer(
         device=world.device,
         max_epochs=math.ceil(plan.max_steps / plan.steps_per_epoch),
@@ -127,32 +125,6 @@ def build_batches(experiment: Experiment, shares: list[Share]) -> Batches:
     slots = [slot for share in shares for slot in share.slots_to_run]
     transform = instantiate("transforms", config.transforms)
     return Batches(experiment.cache, experiment.split.train, experiment.plan, transform, config.seed, slots)
-
-
-def loader_workers(config: Config, world: World) -> int:
-    if config.data.workers is not None:
-        return config.data.workers
-    # On a CPU, a worker would only take a core from the network.
-    return min(max(world.cores - 1, 1), _MOST_WORKERS) if world.device.type == "cuda" else 0
-
-
-class Feed:
-    """The trainer's data: the batches from its next step on. Workers start with the first batch that is asked for."""
-
-    state: Any
-
-    def __init__(self, batches: Batches, max_steps: int, workers: int, step: TrainingStep) -> None:
-        self._batches, self._max_steps, self._workers = batches, max_steps, workers
-        self._world, self._stopwatch = step.gradients.world, step.gradients.stopwatch
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        steps = range(self.state.iteration + 1, self._max_steps + 1)
-        with self._stopwatch.measuring("data"):
-            loader = iter(step_loader(self._batches, steps, self._workers, self._world))
-        for _ in steps:
-            with self._stopwatch.measuring("data"):
-                batch = next(loader)
-            yield batch
 
 
 def _attach_handlers(components: Mapping[str, Component], trainer: Trainer, world: World) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -17,6 +18,17 @@ def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     if device.type == "cpu":
         return None
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def inference_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    """Weights travel to CPUs on which half precision is emulated, and many times slower."""
+    return autocast_dtype(precision, device) if device.type == "cuda" else None
+
+
+def cpu_has_bfloat16() -> bool:
+    with suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
 
 
 def keep_freed_memory() -> None:

@@ -8,6 +8,7 @@ from medtrain.data.dataset import Dataset
 from medtrain.data.plan import Plan
 from medtrain.data.planner import Hardware, make_plan
 from medtrain.distributed.world import World
+from medtrain.engine.budget import plan_to_budget
 
 
 def hardware_of(device: torch.device) -> Hardware:
@@ -17,5 +18,7 @@ def hardware_of(device: torch.device) -> Hardware:
 
 
 def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
+    if config.trainer.budget:
+        return plan_to_budget(config, dataset, hardware_of(world.device), world)
     split = dataset.splits[config.data.fold]
     return world.on_main(lambda: make_plan(dataset, split, config, hardware_of(world.device)))

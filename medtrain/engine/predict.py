@@ -18,7 +18,7 @@ from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.engine.case_prediction import CasePredictor, Outcome, Outputs
 from medtrain.engine.inference import Segmenter
-from medtrain.engine.numerics import autocast_dtype, numerics
+from medtrain.engine.numerics import inference_dtype, numerics
 from medtrain.engine.trained import TrainedRun, open_runs
 from medtrain.errors import RunFailed, UserError
 
@@ -133,7 +133,7 @@ def _predict_on_rank(job: _Job, world: World) -> None:
                 job.overlap,
                 job.window_batch,
                 job.mirror,
-                autocast_dtype(run.config.trainer.precision, world.device),
+                inference_dtype(run.config.trainer.precision, world.device),
                 world.map_shared if shared else None,
             )
             for run, network in zip(job.runs, networks, strict=True)

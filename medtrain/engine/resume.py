@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from medtrain import console
+from medtrain.config.compose import to_yaml
 from medtrain.config.schema import Config
 from medtrain.data.dataset import Dataset
 from medtrain.data.plan import Plan
@@ -13,6 +14,7 @@ from medtrain.engine.experiment import settled
 from medtrain.engine.factory import Parts
 from medtrain.engine.schedules import Schedule
 from medtrain.errors import UserError
+from medtrain.files import read_text
 from medtrain.rundir import RunDir
 
 
@@ -28,13 +30,29 @@ def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
     }
 
 
+def repeatable_yaml(config: Config, plan: Plan) -> str:
+    """The run's `config.yaml`. It has no folder and no budget, so it repeats the run and does not resume or replan."""
+    repeat = settled(config.in_folder(None), plan)
+    repeat.trainer.budget = None
+    return to_yaml(repeat)
+
+
+def _plan_of_same_budget(run: RunDir, config: Config, dataset: Dataset) -> Plan | None:
+    """A budget is resolved once, even if the run is killed before its first checkpoint."""
+    if not (config.trainer.budget and run.plan.exists() and run.config.exists()):
+        return None
+    plan = Plan.load(run.plan)
+    is_same = plan.budget == config.trainer.budget and repeatable_yaml(config, plan) == read_text(run.config)
+    return plan if is_same and plan.labels == dataset.labels else None
+
+
 def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan | None, dict[str, Any] | None]:
-    """The plan and checkpoint to go on from, or neither for a new run."""
+    """The plan and checkpoint to go on from, with no checkpoint for a run that starts at step 0."""
     stored = newest_checkpoint(run)
     if stored is None:
         if run.model.exists():
             raise UserError(f"{run.path} holds a trained model but no checkpoint to resume. Choose another run.dir.")
-        return None, None
+        return _plan_of_same_budget(run, config, dataset), None
     # The stored plan stands, though another machine or release might plan otherwise.
     plan = Plan.from_json(stored["plan"])
     planned_steps = plan.max_steps

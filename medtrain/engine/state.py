@@ -1,6 +1,7 @@
 """Everything that a run carries from one step to the next, and its way into a checkpoint and back."""
 
 import io
+import pickle
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -103,7 +104,7 @@ def _storable(key: str, state: Any) -> Any:
     try:
         torch.save(encoded, trial)
         torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-    except Exception as error:
+    except (pickle.PickleError, AttributeError, TypeError) as error:
         raise UserError(
             f"The state_dict of `{key}` cannot go into a checkpoint. "
             "Keep it to tensors, arrays, numbers and text, in lists and dicts."

@@ -17,6 +17,7 @@ from medtrain.distributed.world import World
 from medtrain.engine.experiment import Experiment
 from medtrain.engine.inference import Segmenter
 from medtrain.engine.metrics import CaseMetric, mean_of_defined
+from medtrain.engine.numerics import inference_dtype
 from medtrain.engine.preview import overlay
 from medtrain.engine.step import EngineOutput
 from medtrain.engine.targets import Targets
@@ -56,7 +57,6 @@ class Validation:
         experiment: Experiment,
         network: nn.Module,
         metrics: Mapping[str, CaseMetric],
-        autocast_dtype: torch.dtype | None,
         world: World,
     ) -> None:
         self._experiment, self._network, self._metrics, self._world = experiment, network, metrics, world
@@ -73,7 +73,7 @@ class Validation:
             world.device,
             overlap=settings.overlap,
             window_batch=settings.window_batch,
-            autocast_dtype=autocast_dtype,
+            autocast_dtype=inference_dtype(experiment.config.trainer.precision, world.device),
             map_batches=self._map_batches,
         )
         self.evaluator = Evaluator(

@@ -10,7 +10,7 @@ from medtrain import console
 from medtrain.data.nifti import ReadOptions, read_image, read_label
 from medtrain.data.preprocess import preprocess_image
 from medtrain.engine.inference import Segmenter
-from medtrain.engine.numerics import autocast_dtype
+from medtrain.engine.numerics import inference_dtype
 from medtrain.engine.trained import TrainedRun, open_runs
 from medtrain.errors import MedtrainError, UserError
 from medtrain.report.slices import Slice, three_planes
@@ -92,6 +92,6 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
 
 def _segment(trained: TrainedRun, image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     device, settings = torch.device("cuda" if torch.cuda.is_available() else "cpu"), trained.config.validation
-    network, dtype = trained.load_network(device), autocast_dtype(trained.config.trainer.precision, device)
+    network, dtype = trained.load_network(device), inference_dtype(trained.config.trainer.precision, device)
     segmenter = Segmenter(network, trained.plan, device, settings.overlap, settings.window_batch, autocast_dtype=dtype)
     return segmenter.segment(image, shape).mask

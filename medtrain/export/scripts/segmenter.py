@@ -101,7 +101,9 @@ class Segmenter:
 
 
 def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
-    if precision == "auto" and device.type == "cuda":
+    if device.type != "cuda":
+        return None
+    if precision == "auto":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
 

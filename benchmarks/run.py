@@ -1,0 +1,169 @@
+"""Runs medtrain and stock MONAI scripts in turn on the CPU, and prints ratios with their spread.
+
+python benchmarks/run.py [BENCHMARK ...] --data FOLDER
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SMALL = ["+config=demo", "validation.every_steps=0"]
+# Validation is no part of these timings, so it gets one case and the fewest windows.
+UNET128 = ["+config=unet128", "data.folds=20", "validation.overlap=0"]
+
+
+class Bench:
+    def __init__(self, options, scratch):
+        self.options, self.scratch, self.numbers = options, Path(scratch), count()
+
+    def python(self, *arguments):
+        environment = os.environ | {"PYTHONPATH": str(HERE), "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return done.stdout
+
+    def stock(self, *arguments):
+        return json.loads(self.python(HERE / "stock.py", *arguments).splitlines()[-1])
+
+    def train(self, *settings):
+        run = self.scratch / f"run-{next(self.numbers)}"
+        self.python("-m", "medtrain", "train", f"run.dir={run}", *settings)
+        return run
+
+    def speed(self, *settings):
+        """Patches per second, without the first step."""
+        records = map(json.loads, (self.train(*settings) / "logs" / "metrics.jsonl").read_text().splitlines())
+        return statistics.harmonic_mean([each["patches_per_second"] for each in records if "loss" in each][1:])
+
+    def probe(self, name, *settings):
+        run = self.train(
+            *settings, f"handlers.probe._target_=probes.{name}", "handlers.probe.path=${run.dir}/probe.json"
+        )
+        return json.loads((run / "probe.json").read_text())
+
+    def compare(self, title, unit, ours, theirs, ratio=lambda ours, theirs: ours / theirs):
+        pairs = [(ours(), theirs()) for _ in range(self.options.rounds)]
+        first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
+        show(title, [ratio(*pair) for pair in pairs], f"{first:.2f} against {second:.2f} {unit}")
+
+    def unet128(self):
+        from medtrain import load_config
+        from medtrain.data.cache import cache_root
+        from medtrain.data.synthetic import ensure_dataset
+
+        data = load_config("unet128").data
+        root = ensure_dataset(cache_root(data), data.synthetic)
+        ours, theirs = (lambda: self.speed(*UNET128, "trainer.max_steps=4")), (lambda: self.stock("unet128", root, 4))
+        self.compare("unet128, medtrain / stock", "patches/s", ours, theirs)
+
+    def overhead(self):
+        large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=7"]
+        for title, settings in [("unet128", large), ("demo", [*SMALL, "trainer.max_steps=100"])]:
+            show(f"{title} step, medtrain / bare loop", self.probe("BareLoop", *settings))
+
+    def guards(self):
+        shares = self.probe("Guards", *UNET128, "trainer.max_steps=5", "launch.nproc=2")
+        parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
+        print(f"guards, of a unet128 step on two ranks: {sum(shares.values()):.2%} ({parts})", flush=True)
+
+    def scaling(self):
+        settings = [*UNET128, "trainer.max_steps=4", "launch.threads=1"]
+        two, one = (lambda: self.speed(*settings, "launch.nproc=2")), (lambda: self.speed(*settings))
+        self.compare("unet128, two ranks / one", "patches/s", two, one)
+
+    def exact(self):
+        settings = [*SMALL, "trainer.max_steps=30", "trainer.batch_size=4", "launch.nproc=2"]
+        plain, exact = (lambda: self.speed(*settings)), (lambda: self.speed(*settings, "trainer.exact=true"))
+        self.compare("demo step on two ranks, exact / default", "patches/s", exact, plain, lambda a, b: b / a)
+
+    def predict(self):
+        import medtrain
+
+        patients = sorted((self.options.data / "ms-lesions").glob("patient*"))
+        files = [[patient / f"{part}.nii.gz" for part in ("FLAIR", "T1", "GOLD_STANDARD")] for patient in patients]
+        rows = [",".join(map(str, [patient.name, *each])) for patient, each in zip(patients, files, strict=True)]
+        (self.scratch / "all.csv").write_text("\n".join(["case,image_flair,image_t1,label", *rows]))
+        (self.scratch / "one.csv").write_text("\n".join(["case,image_flair,image_t1,label", rows[0]]))
+        network = ["model=unet", "model.channels=[16,32,64,128,256]", "model.strides=[2,2,2,2]"]
+        quick = ["data.patch_size=[96,96,96]", "trainer.max_steps=2"]
+        run, masks = self.train(f"data.root={self.scratch / 'all.csv'}", *network, *quick), self.scratch / "masks"
+        predict = medtrain.predict  # Neither side's imports are timed.
+
+        def ours():
+            started = time.perf_counter()
+            predict(run, [self.scratch / "one.csv"], masks / str(next(self.numbers)), device="cpu")
+            return time.perf_counter() - started
+
+        def theirs():
+            return self.stock("predict", run, masks, *files[0][:2])
+
+        self.compare("MS prediction speed, medtrain / stock", "s", ours, theirs, lambda a, b: b / a)
+
+    def dice(self):
+        root, split = self.options.data / "Task04_Hippocampus", self.options.data / "hippocampus_split.json"
+        stock = self.stock("hippocampus", root, split, 15, 30, 60, 120, 200, 300)
+        print("stock:", ", ".join(f"{point['dice']:.4f} after {point['seconds']:.0f} s" for point in stock), flush=True)
+        ours = {}
+        for budget in ("30s", "5m"):
+            for seed in range(self.options.rounds):
+                run = self.train(f"data.root={root}", f"data.split={split}", f"trainer.budget={budget}", f"seed={seed}")
+                summary = json.loads((run / "summary.json").read_text())
+                ours.setdefault(budget, []).append(
+                    {"seconds": summary["train_seconds"], "dice": summary["dice"]["mean"]}
+                )
+                print(
+                    f"budget {budget}, seed {seed}:",
+                    *(summary[key] for key in ("dice", "step", "train_seconds")),
+                    flush=True,
+                )
+            print(f"budget {budget}: mean Dice {statistics.fmean(point['dice'] for point in ours[budget]):.4f}")
+        plot(stock, ours, self.options.plot)
+
+
+def show(title, ratios, detail=""):
+    # With many values, the extremes only show the machine's worst moment.
+    low, *_, high = statistics.quantiles(ratios) if len(ratios) > 5 else (min(ratios), max(ratios))
+    spread = f"{'quartiles' if len(ratios) > 5 else 'range'} {low:.3f} to {high:.3f}, n={len(ratios)}"
+    print(f"{title}: {statistics.median(ratios):.3f}× ({spread}) {detail}", flush=True)
+
+
+def plot(stock, ours, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*zip(*[(point["seconds"], point["dice"]) for point in stock], strict=True), "o-", color="grey")
+    points = [(point["seconds"], point["dice"]) for runs in ours.values() for point in runs]
+    axes.plot(*zip(*points, strict=True), "o", color="tab:blue")
+    axes.legend(["Stock MONAI script, one run", "medtrain, one run per point"], loc="lower right")
+    axes.set(xlabel="Training time (s)", ylabel="Mean Dice on 40 cases", title="Hippocampus", xlim=0, ylim=(0.75, 0.91))
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=130)
+
+
+if __name__ == "__main__":
+    names = ["unet128", "overhead", "guards", "scaling", "exact", "predict", "dice"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(names)}; default: all")
+    parser.add_argument("--data", type=Path, help="the folder of real scans that predict and dice need")
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs per ratio, and seeds per budget")
+    parser.add_argument("--plot", type=Path, default=Path("dice-against-time.png"), help="where dice draws its figure")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.benchmarks) - set(names):
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    arguments.data = arguments.data and arguments.data.resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.benchmarks or names:
+            if name in ("predict", "dice") and not arguments.data:
+                print(f"{name}: skipped, because it needs --data")
+            else:
+                getattr(Bench(arguments, tempfile.mkdtemp(dir=folder)), name)()

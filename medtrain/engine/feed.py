@@ -1,0 +1,48 @@
+"""The trainer's data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from medtrain.config.schema import Config
+from medtrain.data.sampling import Batches
+from medtrain.distributed.world import World
+from medtrain.distributed.wrapping import step_loader
+from medtrain.engine.gradients import Gradients
+from medtrain.errors import RunFailed
+
+_MOST_WORKERS = 8
+
+
+def loader_workers(config: Config, world: World) -> int:
+    if config.data.workers is not None:
+        return config.data.workers
+    # On a CPU, a worker would only take a core from the network.
+    return min(max(world.cores - 1, 1), _MOST_WORKERS) if world.device.type == "cuda" else 0
+
+
+class Feed:
+    """The trainer's data: the batches from its next step on. Workers start with the first batch that is asked for."""
+
+    state: Any
+
+    def __init__(self, batches: Batches, max_steps: int, workers: int, gradients: Gradients) -> None:
+        self._batches, self._max_steps, self._workers = batches, max_steps, workers
+        self._world, self._stopwatch = gradients.world, gradients.stopwatch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        steps = range(self.state.iteration + 1, self._max_steps + 1)
+        with self._stopwatch.measuring("data"):
+            loader = iter(step_loader(self._batches, steps, self._workers, self._world))
+        for _ in steps:
+            with self._stopwatch.measuring("data"):
+                batch = self._next(loader)
+            yield batch
+
+    def _next(self, loader: Iterator[dict[str, Any]]) -> dict[str, Any]:
+        try:
+            return next(loader)
+        except (ConnectionError, EOFError) as error:
+            # A worker that dies while it hands over a batch shows only as a broken connection.
+            if self._workers and "DataLoader worker" not in str(error):
+                raise RunFailed("A DataLoader worker died, perhaps for lack of memory. Lower data.workers.") from None
+            raise
