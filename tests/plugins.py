@@ -131,6 +131,13 @@ class Fault:
     def sleep(self):
         time.sleep(self.seconds)
 
+    def compile(self):
+        def slow_backend(graph, _inputs):
+            self.sleep()
+            return graph
+
+        torch.compile(lambda values: values + 1, backend=slow_backend)(torch.ones(1))
+
     def terminate(self):
         self.engine.terminate()
 

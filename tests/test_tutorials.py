@@ -153,7 +153,7 @@ def test_launching(jobs):
     reader = Reader(jobs, "launching.md", *SMALL_DEMO, "trainer.max_steps=6")
     straight, stopped = jobs.folder / "runs" / "straight", jobs.folder / "runs" / "stopped"
     assert re.search("saved at step [34]", reader.transcript[1][1])
-    assert "Step 1/6" not in reader.printed("torchrun")
+    assert re.search("Resuming from step [34]", reader.printed("torchrun"))
     for run in (straight, stopped):
         assert (summary(run)["step"], summary(run)["world_size"]) == (6, 2)
     assert_same_bits(straight, stopped)

@@ -41,11 +41,11 @@ def parse_override(argument: str) -> Override:
         raise UserError(f"'{argument}' is not a setting. Write key=value, and quote a value that has spaces.")
     names_a_file = key in (PRESETS, *COMPONENT_GROUPS) and not text.startswith("{")
     if names_a_file or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
-        return Override(key, None if text == "null" else _unquoted(text))
+        return Override(key, None if text == "null" else unquoted(text))
     return Override(key, _parse_value(key, text))
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     """Hydra's users quote awkward paths; that is not needed here, but it must still work."""
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 

@@ -25,8 +25,10 @@ def stack_of(thread_id: int) -> list[str]:
     return [f'File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in frames][::-1]
 
 
-def is_compiling_or_debugging(stack: list[str]) -> bool:
-    return any(_WORTH_WAITING_FOR.search(frame) for frame in stack)
+def is_worth_waiting_for(stack: list[str], earlier_stack: list[str]) -> bool:
+    """Work that cannot report its own progress: a compile, a debugger, or an import that is moving on."""
+    imports = stack != earlier_stack and any("importlib._bootstrap" in frame for frame in stack)
+    return imports or any(_WORTH_WAITING_FOR.search(frame) for frame in stack)
 
 
 def is_lost_peer(error: BaseException) -> bool:

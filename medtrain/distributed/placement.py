@@ -30,7 +30,8 @@ def placement_from(environment: Mapping[str, str]) -> Placement | None:
         return Placement("torchrun", rank, int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", rank)))
     # A batch script sees SLURM_NTASKS and SLURM_PROCID too, but only a task of srun sees the size of its step.
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
-    if tasks > 1:
+    # With `srun --pty`, only the first task runs what is typed.
+    if tasks > 1 and "SLURM_PTY_PORT" not in environment:
         return Placement("srun", int(environment["SLURM_PROCID"]), tasks, int(environment["SLURM_LOCALID"]))
     return None
 

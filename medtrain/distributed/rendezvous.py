@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import threading
 import time
 from datetime import timedelta
 
@@ -10,12 +11,15 @@ import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 
+from medtrain import console
 from medtrain.distributed.placement import Placement, environment_with, meeting_point
+from medtrain.distributed.signals import signals_end_process
 from medtrain.distributed.world import NEVER
 from medtrain.errors import RunFailed
 
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
+_REMIND_AFTER_SECONDS = 30
 _adoptions = 0
 
 
@@ -34,6 +38,17 @@ def host_store(listener: socket.socket) -> dist.Store:
 def join(placement: Placement, device: torch.device, timeout: float) -> dist.Store:
     """Make the default process group, and return a connection to the store for the watchdog alone."""
     host, port = meeting_point(placement, os.environ)
+    waiting = f"rank {placement.rank} of {placement.size} is still waiting for the others at {host}:{port}."
+    reminder = threading.Timer(_REMIND_AFTER_SECONDS, console.say, [waiting])
+    reminder.start()
+    try:
+        with signals_end_process():
+            return _join_at(host, port, placement, device, timeout)
+    finally:
+        reminder.cancel()
+
+
+def _join_at(host: str, port: int, placement: Placement, device: torch.device, timeout: float) -> dist.Store:
     hosts_store = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         if hosts_store and host == LOOPBACK:

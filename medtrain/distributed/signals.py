@@ -7,8 +7,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -85,6 +85,28 @@ def follow_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="medtrain-parent", daemon=True).start()
+
+
+@contextmanager
+def signals_end_process() -> Iterator[None]:
+    """For a wait inside C, where Python's handlers cannot run, and before there is anything to save."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS} if is_main else {}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A child that starts in this block gets no stop signal before it has chosen what to do with one."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def become_loader_worker(_worker_id: int) -> None:

@@ -48,6 +48,7 @@ class Watchdog:
         self._statuses: dict[int, Status] = {}
         self._heard_at: dict[int, float] = {}
         self._curious = False
+        self._stack: list[str] = []
         self._board_lost_at: float | None = None
         self._deadlock: tuple[object, float] | None = None
         self._proposal: Verdict | None = None
@@ -150,8 +151,9 @@ class Watchdog:
                     self._statuses = self._statuses | {rank: heard}
 
     def _own_status(self, serial: int) -> Status:
-        stack = diagnosis.stack_of(self._watched_thread)
-        if diagnosis.is_compiling_or_debugging(stack):
+        earlier, stack = self._stack, diagnosis.stack_of(self._watched_thread)
+        self._stack = stack
+        if diagnosis.is_worth_waiting_for(stack, earlier):
             heartbeat.beat()
         quiet = heartbeat.quiet_seconds()
         waiting = diagnosis.unfinished_collective() if quiet > CURIOUS_AFTER and self._place.size > 1 else None

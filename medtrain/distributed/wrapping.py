@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, Dataset
 
-from medtrain.distributed.signals import become_loader_worker
+from medtrain.distributed.signals import become_loader_worker, signals_held
 from medtrain.distributed.world import World
 
 
@@ -36,8 +36,8 @@ def replicate(module: nn.Module, world: World) -> nn.Module:
         return idist.auto_model(module, **options)
 
 
-def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> Any:
-    """A loader of `batches[step]` for each step.
+def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> Iterator[Any]:
+    """`batches[step]` for each step.
 
     Each item is already this rank's share of a batch. A batch sampler is the one thing that `auto_dataloader` leaves
     as it is, so it can neither resize, shuffle nor reseed.
@@ -51,7 +51,7 @@ def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> A
             "multiprocessing_context": "fork" if sys.platform == "linux" else "spawn",
         }
     with _quiet_ignite():
-        return idist.auto_dataloader(
+        loader = idist.auto_dataloader(
             batches,
             batch_sampler=BatchSampler(steps, batch_size=1, drop_last=False),
             collate_fn=itemgetter(0),
@@ -59,6 +59,8 @@ def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> A
             pin_memory=world.device.type == "cuda",
             **options,
         )
+    with signals_held():
+        return iter(loader)
 
 
 @contextmanager

@@ -66,8 +66,9 @@ class _InstanceNorm(torch.autograd.Function):
         batch, channels, *_, depth = features.shape
         tables = _as_tables(features)
         # Given float32 running values, the kernel answers in float32 for a bfloat16 table too.
-        scratch = torch.zeros(2, depth * channels)
-        columns = torch.stack([torch.stack(torch.batch_norm_update_stats(table, *scratch, 0.0)) for table in tables])
+        scratch = torch.zeros(depth * channels)
+        moments = [torch.batch_norm_update_stats(table, scratch, scratch, 0.0) for table in tables]
+        columns = torch.stack([torch.stack(pair) for pair in moments])
         means, variances = columns.view(batch, 2, depth, channels).unbind(1)
         mean = means.mean(1)
         inverse_spread = ((variances + (means - mean[:, None]).square()).mean(1) + eps).rsqrt()

@@ -32,7 +32,7 @@ class Feed:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         steps = range(self.state.iteration + 1, self._max_steps + 1)
         with self._stopwatch.measuring("data"):
-            loader = iter(step_loader(self._batches, steps, self._workers, self._world))
+            loader = step_loader(self._batches, steps, self._workers, self._world)
         for _ in steps:
             with self._stopwatch.measuring("data"):
                 batch = self._next(loader)

@@ -138,6 +138,7 @@ def test_slurm_environments():
     assert placement_from(batch_script) is None
     step = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
     assert placement_from(batch_script | step) == (task := Placement("srun", rank=5, size=8, local_rank=1))
+    assert placement_from(batch_script | step | {"SLURM_PTY_PORT": "1"}) is None
     torchrun = {"RANK": "6", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}
     assert placement_from(batch_script | step | torchrun) == Placement("torchrun", rank=6, size=16, local_rank=2)
     for nodes, first in [("gpu[03-06,09],cpu1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1,3]n[07-08]", "r1n07")]:
