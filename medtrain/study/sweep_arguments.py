@@ -9,12 +9,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from hydra.errors import HydraException
 
-from medtrain.config.overrides import is_for_hydra, key_of
+from medtrain.config.overrides import is_for_hydra, key_of, unquoted
+
+_PARAMS = "hydra.sweeper.params."
 
 
 @dataclass
 class SweepArguments:
     hydra: list[str] = field(default_factory=list)
+    params: dict[str, str] = field(default_factory=dict)
+    """Entries of `hydra.sweeper.params`, whose dotted keys Hydra would take for nested ones."""
     swept: list[str] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)
     """Hydra never sees these, since its grammar cannot read many real paths."""
@@ -23,7 +27,10 @@ class SweepArguments:
 def sort_arguments(arguments: Iterable[str]) -> SweepArguments:
     groups = SweepArguments()
     for argument in arguments:
-        if is_for_hydra(key_of(argument)):
+        key = key_of(argument)
+        if key.startswith(_PARAMS) and not argument.startswith("~"):
+            groups.params[key.removeprefix(_PARAMS)] = unquoted(argument.partition("=")[2])
+        elif is_for_hydra(key):
             groups.hydra.append(argument)
         else:
             (groups.swept if _is_sweep(argument) else groups.fixed).append(argument)

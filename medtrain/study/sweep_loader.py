@@ -13,7 +13,6 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from medtrain.config.catalog import CONFIG_DIR, PRESETS
 from medtrain.config.compose import load_config, read_layers, resolve
 from medtrain.config.overrides import is_for_hydra, key_of
-from medtrain.engine.agreement import flatten
 from medtrain.errors import UserError
 from medtrain.rundir import new_run_name
 from medtrain.study.sweep_arguments import SweepArguments, sample_jobs
@@ -31,7 +30,8 @@ class SweepLoader(ConfigLoaderImpl):
             "sweep": {"dir": f"runs/{new_run_name()}-sweep"},
             "job_logging": {"root": {"level": "WARNING"}},
         }
-        self._section: Any = OmegaConf.merge(own, *layers.hydra_sections)
+        params = {"sweeper": {"params": arguments.params}} if arguments.params else {}
+        self._section: Any = OmegaConf.merge(own, *layers.hydra_sections, params)
         groups = {"hydra/job_logging": "none", **layers.hydra_groups}
         self.folder = self._chosen_folder(layers.values.get("run.dir"))
         defaults = [{f"override {group}": option} for group, option in groups.items()]
@@ -83,10 +83,10 @@ class SweepLoader(ConfigLoaderImpl):
             sweeper.direction = "maximize"
 
     def _settle_params(self, sweeper: DictConfig, varied: list[str]) -> list[str]:
-        """Leave `hydra.sweeper.params` with dotted keys, and without those that the command line sets."""
+        """Leave `hydra.sweeper.params` without the settings that the command line gives."""
         if not sweeper.get("params"):
             return []
         given = set(map(key_of, [*self._fixed, *varied]))
-        params = {key: value for key, value in flatten(sweeper.params).items() if key_of(key) not in given}
+        params = {key: value for key, value in sweeper.params.items() if key_of(key) not in given}
         sweeper.params = params
         return [f"{key}={value}" for key, value in params.items()]

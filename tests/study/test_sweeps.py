@@ -61,6 +61,7 @@ def test_a_job_may_spawn_ranks_and_a_failed_one_spares_the_rest(jobs):
         (["+trainer.epoch=1,2"], "no setting 'trainer.epoch'"),
         (["model=unet,segresnt"], "Did you mean 'segresnet'?"),
         (["seed=0,-1", "hydra.sweeper.max_batch_size=1"], "must be at least 0"),
+        (["+hydra.sweeper.params.trainer.max_step='1,2'"], "Did you mean 'trainer.max_steps'?"),
         (["seed=0,1", "hydra.sweep.dri=x"], "hydra.sweep.dri"),
         (["seed=0,1", "hydra/launcher=nowhere"], "nowhere"),
         (["seed=0,1", "hydra.sweep.dir=other"], "Keep one of them"),
