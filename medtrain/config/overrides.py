@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from medtrain.config.catalog import PRESETS
+from medtrain.config.catalog import PRESETS, options
 from medtrain.config.schema import COMPONENT_GROUPS, NAMED_COMPONENTS
 from medtrain.config.settings import SETTINGS
 from medtrain.errors import UserError
@@ -38,7 +38,9 @@ def parse_override(argument: str) -> Override:
     if prefixed.startswith("~"):
         return Override(key, None, removes=True)
     if not has_value and key != PRESETS:
-        raise UserError(f"'{argument}' is not a setting. Write key=value, and quote a value that has spaces.")
+        is_config = argument in options(PRESETS) or argument.endswith((".yaml", ".yml"))
+        example = f"+config={argument}" if is_config else f"data.root={argument}"
+        raise UserError(f"'{argument}' is not a setting. Write key=value, as in {example}, and quote any spaces.")
     names_a_file = key in (PRESETS, *COMPONENT_GROUPS) and not text.startswith("{")
     if names_a_file or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
         return Override(key, None if text == "null" else unquoted(text))

@@ -46,7 +46,10 @@ class LaunchConfig:
     nproc: int | None = setting(None, "Processes to spawn here. Unset: one per GPU, else one.", least=1, free=True)
     device: str = setting("auto", "Where to compute.", choices=("auto", "cpu", "cuda"), free=True)
     threads: int | None = setting(
-        None, "Compute threads per rank. Unset: the cores, divided among the ranks.", least=1, free=True
+        None,
+        "Compute threads per rank. Unset: the cores, divided among the ranks, whatever `OMP_NUM_THREADS` says.",
+        least=1,
+        free=True,
     )
     stall_timeout: str = setting(
         "10m", "End the job when no rank has made progress for this long.", kind="duration", free=True

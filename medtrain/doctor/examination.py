@@ -174,12 +174,12 @@ def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
         ),
         finding(
             "FAIL", "buffers", seen.drifting_buffers, "equal on all ranks",
-            f"{some_of(seen.drifting_buffers)} drift apart between ranks, and only rank 0's values are kept",
+            f"the ranks drift apart in {some_of(seen.drifting_buffers)}, and only rank 0's values are kept",
             "Update them from values that all ranks share, or use BatchNorm3d, which is synchronised.",
         ),
         finding(
             "FAIL", "weights", seen.drifting_weights, "equal on all ranks",
-            f"{some_of(seen.drifting_weights)} drift apart between ranks",
+            f"the ranks drift apart in {some_of(seen.drifting_weights)}",
             "A handler that changes weights or the learning rate must do the same on every rank: remove its "
             "`rank_zero`, and any test of the rank.",
         ),

@@ -50,6 +50,8 @@ class Conductor:
         progress = self.state.progress
         if self._resumed:
             console.say(f"Resuming from step {progress.step}.")
+            self.state.warn_of_lost_handlers(self._resumed["handlers"])
+            self.state.restore_handlers(self._resumed["handlers"])
         with ExitStack() as stack, self._world.watchdog.reporting():
             self._world.on_main(lambda: self._open_files(stack))
             self._world.watchdog.on_failure.append(self.results.record_failure)
@@ -135,7 +137,7 @@ class Conductor:
             self._history.record("training", step, {**values, "patches_per_second": speed})
         self._recent_losses.append(values["loss"])
         loss = sum(self._recent_losses) / len(self._recent_losses)
-        detail = f"loss {loss:.4f}  {step * self._plan.batch_size / now:.1f} patches/s"
+        detail = f"recent loss {loss:.4f}  {step * self._plan.batch_size / now:.1f} patches/s"
         self._bar.update(step, detail, force_line=step in (1, self._plan.max_steps))
 
     def _validate_if_due(self) -> None:

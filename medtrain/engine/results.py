@@ -83,7 +83,7 @@ class Results:
 
     def _show(self) -> None:
         summary, run = self.summary, self._run
-        console.say(f"\nScores of the final weights on {summary['cases']} validation cases", style="bold")
+        console.say(f"\nScores of the final weights (validation cases: {summary['cases']})", style="bold")
         print_summary(summary)
         for name, value in summary["metrics"].items():
             console.say(f"{name}: {'undefined' if value is None else f'{value:.4f}'}")

@@ -98,8 +98,6 @@ def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, A
 def restore(parts: Parts, stored: dict[str, Any], plan: Plan) -> None:
     state = parts.state
     state.restore(stored)
-    state.restore_handlers(stored["handlers"])
-    state.warn_of_lost_handlers(stored["handlers"])
     parts.trainer.state.iteration, parts.trainer.state.epoch = stored["step"], stored["step"] // plan.steps_per_epoch
     if "extended_from" not in stored:
         return

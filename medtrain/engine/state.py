@@ -34,7 +34,7 @@ class Progress:
 @dataclass
 class RunState:
     step: TrainingStep
-    handlers: Mapping[str, Any]
+    handlers: dict[str, Any]
     progress: Progress = field(default_factory=Progress)
 
     def handler_states(self) -> dict[str, Any]:

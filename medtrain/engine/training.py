@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from medtrain import console
 from medtrain.config.schema import Config
 from medtrain.data.dataset import Dataset
 from medtrain.data.plan import Plan
@@ -40,6 +41,14 @@ class Engines:
     run_dir: Path
     _conductor: Conductor
 
+    def attach(self, name: str, handler: Any) -> None:
+        """Attach `handler` to the trainer, and keep its `state_dict` in checkpoints under `name`."""
+        handlers = self._conductor.state.handlers
+        if name in handlers:
+            raise UserError(f"There is a handler named '{name}' already. Choose another name.")
+        handlers[name] = handler
+        handler.attach(self.trainer)
+
     def run(self) -> dict[str, Any]:
         """Train, and return the summary with `run_dir` added. After a signal, its `status` is `interrupted`."""
         self.trainer.run()
@@ -68,7 +77,10 @@ def launch_training(config: Config, fresh_process: bool = False) -> dict[str, An
 
 def _train_rank(config: Config, world: World) -> dict[str, Any]:
     with open_run(config, world) as engines:
-        return engines.run()
+        summary = engines.run()
+    if summary["status"] == "interrupted":
+        console.claim_error(world.is_main)
+    return summary
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import nibabel as nib
+import plugins
 import pytest
 import torch
 from jobs import assert_same_bits, component, history, summary, weights
@@ -54,6 +55,19 @@ def test_everything_carries_over(train, interrupt, settings):
     assert [row["lr"] for row in history(resumed)] == [row["lr"] for row in history(straight)]
     for key in ("progress", "scaler", "step"):
         assert read_checkpoint(newest(resumed))[key] == read_checkpoint(newest(straight))[key]
+
+
+def test_a_handler_attached_from_python_keeps_its_state(train, tmp_path):
+    def run(*extra):
+        config = medtrain.load_config("smoke", [f"run.dir={tmp_path / 'api'}", "launch.device=cpu", "launch.threads=1"])
+        with medtrain.build_engines(config) as engines:
+            engines.attach("tally", plugins.Tally())
+            for handler in extra:
+                handler.attach(engines.trainer)
+            return engines.run()
+
+    assert run(plugins.Fault("SIGUSR1", tmp_path / "struck", on_rank=0, step=5))["status"] == "interrupted"
+    assert_same_bits(run()["run_dir"], train(*component("handlers.tally", "Tally")))
 
 
 def test_a_signal_at_the_last_step_leaves_only_the_scoring(train, interrupt):
