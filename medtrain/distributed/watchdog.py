@@ -106,6 +106,9 @@ class Watchdog:
         console.log.error(details)
         if isinstance(error, MedtrainError):
             return Verdict(f"rank {rank}: {error}" if rank else str(error), error.exit_code, rank)
+        if str(error).startswith("DataLoader worker (pid"):
+            # torch raises this wherever the main thread happens to be, so its traceback says nothing.
+            return Verdict(f"rank {rank}: {str(error).strip()} If memory ran out, lower data.workers.", author=rank)
         if self._place.size > 1 and diagnosis.is_lost_peer(error) and (gone := self._find_lost_ranks()):
             return Verdict(diagnosis.lost(gone), author=rank)
         return Verdict(f"rank {rank} failed:\n{details}", author=rank)
