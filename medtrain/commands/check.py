@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
         describe_dataset(dataset)
         hardware = hardware_of(torch.device(device_type(config.launch)))
         describe_plan(make_plan(dataset, dataset.splits[config.data.fold], config, hardware))
+        if config.trainer.budget:
+            console.say("Training will fit the network, the patches and the steps to trainer.budget.")
         for warning in dataset.warnings:
             console.warn(warning)
         console.say(f"No fault found in {len(dataset.cases)} cases.", style="green")

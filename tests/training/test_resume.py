@@ -206,7 +206,7 @@ def test_init_from_reports_what_it_did_not_load(train, tmp_path, capsys):
 
 
 def test_a_run_folder_of_format_1_resumes_and_predicts(tmp_path):
-    """`tests/stored/format-1` was written by the first release. It must never be made again."""
+    """`tests/stored/format-1` is what format 1 looks like. It must never be made again."""
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "stored")
     run, data = stored / "run", stored / "data"
     expected = weights(run)
