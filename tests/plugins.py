@@ -295,3 +295,24 @@ class FullDisk:
 
     def fill(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))
+
+
+class Jitter:
+    """Draws random numbers as an epoch and a step begin."""
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_STARTED | Events.EPOCH_STARTED, self.shake)
+
+    def shake(self, engine):
+        with torch.no_grad():
+            next(engine.network.parameters()).add_(1e-3 * torch.randn(()))
+
+
+class OddOptimizer(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__([{"params": parameters, "mode": signal.SIGHUP}], lr=0.1)
+
+
+class Broken:
+    def __call__(self, sample):
+        raise ZeroDivisionError("planted fault")

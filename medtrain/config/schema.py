@@ -132,7 +132,9 @@ class TrainerConfig:
     )
     compile: bool = setting(False, "Run the training step through `torch.compile`.")
     max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)
-    init_from: str | None = setting(None, "A run folder or weights file to start from.", kind="path", free=True)
+    init_from: str | None = setting(
+        None, "A run folder or weights file to start from; it may be left out on resume.", kind="path"
+    )
 
 
 @dataclass

@@ -66,7 +66,7 @@ def existing_ranks(settings: LaunchConfig) -> Iterator[World]:
     if dist.is_initialized() and dist.get_world_size() > 1:
         placement = rendezvous.adopted_placement()
         device = _select_device(settings, placement)
-        with _supervised(placement, device, rendezvous.adopt(placement), settings) as world:
+        with _supervised(placement, device, rendezvous.adopt(placement, device), settings) as world:
             yield world
         return
     device = _select_device(settings, placement)

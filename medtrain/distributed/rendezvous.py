@@ -67,9 +67,16 @@ def _join_at(host: str, port: int, placement: Placement, device: torch.device, t
     dist.init_process_group(
         backend, store=attempt, rank=placement.rank, world_size=placement.size, timeout=timedelta(seconds=timeout)
     )
+    _connect_gpus(device)
     wait_without_limit()
     _tell_ignite(placement)
     return dist.PrefixStore("medtrain", attempt.clone())  # type: ignore[attr-defined]
+
+
+def _connect_gpus(device: torch.device) -> None:
+    """NCCL connects in a group's first collective. A stray one that blocked there would show in no flight record."""
+    if device.type == "cuda" and dist.get_backend() == "nccl":
+        dist.barrier(device_ids=[device.index])
 
 
 def wait_without_limit() -> None:
@@ -116,10 +123,11 @@ def adopted_placement() -> Placement:
     return Placement("the caller's process group", rank, size, hosts[:rank].count(hosts[rank]))
 
 
-def adopt(placement: Placement) -> dist.Store:
+def adopt(placement: Placement, device: torch.device) -> dist.Store:
     """Use the caller's process group, and return a connection to its store for the watchdog alone."""
     global _adoptions
     _adoptions += 1
+    _connect_gpus(device)
     _tell_ignite(placement)
     store = dist.distributed_c10d._get_default_store()
     return dist.PrefixStore(f"medtrain/{_adoptions}", store.clone())  # type: ignore[attr-defined]

@@ -110,8 +110,21 @@ def signals_held() -> Iterator[None]:
 
 
 def become_loader_worker(_worker_id: int) -> None:
-    """Schedulers and terminals signal every process of a job; a worker must live on until its rank has saved."""
+    """Schedulers and terminals signal every process of a job; a worker must live on until its rank has saved.
+
+    The worker must have been started under `signals_held`.
+    """
     signal.set_wakeup_fd(-1)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    die_with_parent(os.getppid())
+    parent = os.getppid()
+    die_with_parent(parent)
+    if not hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        return
+
+    def obey_only_parent() -> None:
+        # Python ends its children with SIGTERM as it exits, and then waits for them.
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+            continue
+        os._exit(0)
+
+    threading.Thread(target=obey_only_parent, daemon=True).start()

@@ -10,11 +10,14 @@ from typing import Any
 
 import ignite.distributed as idist
 import torch
+from ignite.distributed import utils
+from ignite.distributed.comp_models import _SerialModel
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, Dataset
 
 from medtrain.distributed.signals import become_loader_worker, signals_held
+from medtrain.distributed.whole_batch import batch_norms
 from medtrain.distributed.world import World
 
 
@@ -29,6 +32,9 @@ def replicate(module: nn.Module, world: World) -> nn.Module:
         "find_unused_parameters": True,
         "gradient_as_bucket_view": True,
     }
+    if world.backend == "nccl" and batch_norms(module):
+        # NCCL can deadlock if ranks interleave two groups differently. One bucket leaves after the last statistics.
+        options["bucket_cap_mb"] = 2**20
     # auto_model takes the local rank for the device index, and any GPU that it sees for the device.
     if torch.cuda.is_available() and world.device != torch.device("cuda", idist.get_local_rank()):
         return DistributedDataParallel(module, **options)
@@ -61,6 +67,17 @@ def step_loader(batches: Dataset, steps: range, workers: int, world: World) -> I
         )
     with signals_held():
         return iter(loader)
+
+
+@contextmanager
+def ignite_on_one_rank() -> Iterator[None]:
+    """ignite's metrics enter no collective in this block. It offers no public switch for that."""
+    before = utils._model, utils._need_to_sync
+    utils._model, utils._need_to_sync = _SerialModel(), False
+    try:
+        yield
+    finally:
+        utils._model, utils._need_to_sync = before
 
 
 @contextmanager

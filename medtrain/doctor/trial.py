@@ -14,9 +14,11 @@ from medtrain import console
 from medtrain.config.schema import Config
 from medtrain.data.dataset import Dataset, Split
 from medtrain.data.plan import Plan
+from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
 from medtrain.engine.training import open_run_on
 from medtrain.engine.weights import checksum, snapshot
+from medtrain.errors import Interrupted
 
 STEPS = 4
 HALFWAY = 2
@@ -68,7 +70,9 @@ class Trial:
             open_run_on(self.dataset, self.config.in_folder(str(folder)), world, self.plan) as engines,
         ):
             observer = _Observer(engines.trainer, world)
-            engines.run()
+            summary = engines.run()
+            if signal := summary.get("signal") or world.vote(world.watchdog.stop_signal)[0]:
+                raise Interrupted(f"Stopped by {signal_name(signal)}.", signal)
             seen, state = observer.seen, engines._conductor.state
             seen.weights, seen.handler_states = snapshot(engines.trainer.network.state_dict()), state.handler_states()
             for name, handler in state.handlers.items():

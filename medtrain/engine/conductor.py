@@ -15,6 +15,7 @@ from medtrain.config.settings import seconds
 from medtrain.engine.checkpoints import CheckpointWriter
 from medtrain.engine.experiment import Experiment
 from medtrain.engine.factory import Parts
+from medtrain.engine.gradients import Moment
 from medtrain.engine.history import History
 from medtrain.engine.results import Results
 from medtrain.engine.validation import Report
@@ -85,10 +86,11 @@ class Conductor:
 
     def _take_up(self) -> None:
         if self._resumed:
-            # Again, because handlers often reset themselves when the engine starts.
+            # Again, because handlers often reset themselves, or load first weights, when the engine starts.
+            self.state.restore_training(self._resumed)
             self.state.restore_handlers(self._resumed["handlers"])
             self._validate_if_due()
-            self._end_loop_if_over()
+            self._go_on_or_end()
 
     def _after_iteration(self) -> None:
         step = self._trainer.state.iteration
@@ -109,7 +111,7 @@ class Conductor:
         if is_time or (every_steps and step % every_steps == 0):
             self._save_if_new()
         self._validate_if_due()
-        self._end_loop_if_over()
+        self._go_on_or_end()
 
     def _vote(self) -> bool:
         """Agree on whether to stop, on any signal, and on whether it is time to save."""
@@ -126,7 +128,8 @@ class Conductor:
     def _is_over(self) -> bool:
         return self.state.progress.stopped_early or self.state.progress.step >= self._plan.max_steps
 
-    def _end_loop_if_over(self) -> None:
+    def _go_on_or_end(self) -> None:
+        self.state.step.gradients.seed_moment(self.state.progress.step, Moment.BETWEEN_STEPS)
         if self._signal or self.state.progress.stopped_early:
             self._trainer.end()
 

@@ -7,7 +7,7 @@ from medtrain.config.schema import Config
 from medtrain.data.sampling import Batches
 from medtrain.distributed.world import World
 from medtrain.distributed.wrapping import step_loader
-from medtrain.engine.gradients import Gradients
+from medtrain.engine.gradients import Gradients, Moment
 from medtrain.errors import RunFailed
 
 _MOST_WORKERS = 8
@@ -27,15 +27,16 @@ class Feed:
 
     def __init__(self, batches: Batches, max_steps: int, workers: int, gradients: Gradients) -> None:
         self._batches, self._max_steps, self._workers = batches, max_steps, workers
-        self._world, self._stopwatch = gradients.world, gradients.stopwatch
+        self._gradients, self._world, self._stopwatch = gradients, gradients.world, gradients.stopwatch
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         steps = range(self.state.iteration + 1, self._max_steps + 1)
         with self._stopwatch.measuring("data"):
             loader = step_loader(self._batches, steps, self._workers, self._world)
-        for _ in steps:
+        for step in steps:
             with self._stopwatch.measuring("data"):
                 batch = self._next(loader)
+            self._gradients.seed_moment(step, Moment.BEFORE_STEP)
             yield batch
 
     def _next(self, loader: Iterator[dict[str, Any]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ from medtrain.distributed.wrapping import replicate
 from medtrain.engine.losses import Criterion
 from medtrain.engine.stopwatch import Stopwatch
 from medtrain.errors import UserError
+
+
+class Moment(IntEnum):
+    AFTER_BACKWARD = 0
+    BEFORE_STEP = 1
+    BETWEEN_STEPS = 2
 
 
 class Learner(nn.Module):
@@ -83,7 +90,11 @@ class Gradients:
         for share in self.shares:
             yield share, slice(start, start := start + len(share.slots_to_run))
 
-    def seed_slot(self, step: int, slot: int) -> None:
+    def seed_moment(self, step: int, moment: Moment) -> None:
+        """What a handler or optimiser draws must be the same on every rank, and after a resume."""
+        self._seed_slot(step, self.batch_size + moment)
+
+    def _seed_slot(self, step: int, slot: int) -> None:
         seed_globals(generator(self.seed, Purpose.FORWARD, step, slot), self.world.device)
 
 
@@ -101,7 +112,7 @@ class AveragedGradients(Gradients):
     def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
         for share, rows in self._rows():
             first = share.slots_to_run[0]
-            self.seed_slot(step, first)
+            self._seed_slot(step, first)
             with (
                 self._holding_back(share is not self.shares[-1]),
                 sharing_batch(self.world, first - share.part.start, len(share.part), counts=bool(share.slots)),
@@ -130,7 +141,7 @@ class ExactGradients(Gradients):
         for share, rows in self._rows():
             for row, slot in enumerate(share.slots, start=rows.start):
                 self._set_buffers(buffers_before)
-                self.seed_slot(step, slot)
+                self._seed_slot(step, slot)
                 loss, logits = self.learner(image[row : row + 1], target[row : row + 1])
                 self.scaler.scale(loss).backward()
                 samples.append([parameter.grad for parameter in parameters])
@@ -140,6 +151,7 @@ class ExactGradients(Gradients):
                 heartbeat.beat()
                 yield Pass(slice(row, row + 1), loss.detach(), logits)
         self._set_buffers(buffers_after)
+        self.scaler.scale(image.new_zeros(()))  # A rank with no sample must start its scaler too.
         with self.stopwatch.measuring("communication"):
             self.world.copy_from_main_(list(self.learner.buffers()))
             set_mean_gradient(parameters, samples, self.batch_size, self.world)

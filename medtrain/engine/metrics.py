@@ -1,6 +1,5 @@
 """Users' metrics. Each is taken case by case, with no collective of its own, so the ranks cannot change its value."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,8 +8,10 @@ import cc3d
 import numpy as np
 import torch
 from ignite.metrics import Metric as IgniteMetric
+from monai.handlers import IgniteMetricHandler
 
 from medtrain.config.schema import Component
+from medtrain.distributed.wrapping import ignite_on_one_rank
 from medtrain.engine.components import instantiate
 from medtrain.errors import UserError, suggest
 
@@ -61,7 +62,8 @@ def build_metrics(components: Mapping[str, Component], stage: str) -> dict[str, 
 
 
 def _per_case(name: str, metric: Any) -> CaseMetric:
-    metric = getattr(metric, "metric_fn", metric)  # MONAI's handlers wrap its metrics.
+    if isinstance(metric, IgniteMetricHandler):
+        metric = metric.metric_fn
     if not callable(metric) and not isinstance(metric, IgniteMetric):
         raise UserError(f"metrics.{name} must be a MONAI or ignite metric, or a function of (prediction, target).")
 
@@ -69,9 +71,10 @@ def _per_case(name: str, metric: Any) -> CaseMetric:
         if hasattr(metric, "reset"):
             metric.reset()
         if isinstance(metric, IgniteMetric):
-            metric.update((prediction, target))
-            # Its decorator would sum over all ranks, which are at other cases.
-            value = inspect.unwrap(type(metric).compute)(metric)
+            # It would sum over all ranks, which are at other cases.
+            with ignite_on_one_rank():
+                metric.update((prediction, target))
+                value = metric.compute()
         else:
             value = metric(prediction, target)
         return float(torch.as_tensor(value, dtype=torch.float64).nanmean())

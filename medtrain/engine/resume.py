@@ -65,8 +65,8 @@ def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Pl
     before = dict(stored["settings"])
     if plan.max_steps > planned_steps:
         before["trainer.max_steps"] = plan.max_steps
-    if config.trainer.budget is None:
-        before["trainer.budget"] = None
+    # These have done their work once a run has begun, so they may be left out, though not changed.
+    before |= {key: None for key in ("trainer.budget", "trainer.init_from") if now["settings"][key] is None}
     changes = differences(before, _comparable(now["settings"], before), "in the run", "now")
     changes += differences(stored["data"], now["data"], "in the run", "now")
     if changes:

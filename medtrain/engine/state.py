@@ -40,7 +40,9 @@ class RunState:
     def handler_states(self) -> dict[str, Any]:
         """This rank's."""
         stateful = {name: handler for name, handler in self.handlers.items() if hasattr(handler, "state_dict")}
-        return {name: _storable(f"handlers.{name}", handler.state_dict()) for name, handler in stateful.items()}
+        return {
+            name: _loadable(f"handlers.{name}", _encode(handler.state_dict())) for name, handler in stateful.items()
+        }
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank."""
@@ -49,16 +51,23 @@ class RunState:
         return {
             "step": self.progress.step,
             "progress": asdict(self.progress),
-            "network": snapshot(learner.network.state_dict()),
-            "loss": snapshot(beside_network),
-            "optimizer": _encode(step.optimizer.state_dict()),
-            "scheduler": _storable("scheduler", step.scheduler.state_dict()),
+            "network": _loadable("model", snapshot(learner.network.state_dict())),
+            "loss": _loadable("loss", snapshot(beside_network)),
+            "optimizer": _loadable("optimizer", _encode(step.optimizer.state_dict())),
+            "scheduler": _loadable("scheduler", _encode(step.scheduler.state_dict())),
             "scaler": step.gradients.scaler.state_dict(),
             "skipped_in_a_row": step.skipped_in_a_row,
             "seconds": dict(step.gradients.stopwatch.seconds),
         }
 
     def restore(self, stored: Mapping[str, Any]) -> None:
+        self.restore_training(stored)
+        self.step.skipped_in_a_row = stored["skipped_in_a_row"]
+        self.step.gradients.stopwatch.seconds.update(stored["seconds"])
+        self.progress = Progress(**stored["progress"])
+
+    def restore_training(self, stored: Mapping[str, Any]) -> None:
+        """The parts that a handler can reach."""
         step = self.step
         network = {f"network.{key}": value for key, value in stored["network"].items()}
         try:
@@ -72,9 +81,6 @@ class RunState:
         step.scheduler.load_state_dict(_decode(stored["scheduler"]))
         if stored["scaler"]:
             step.gradients.scaler.load_state_dict(stored["scaler"])
-        step.skipped_in_a_row = stored["skipped_in_a_row"]
-        step.gradients.stopwatch.seconds.update(stored["seconds"])
-        self.progress = Progress(**stored["progress"])
 
     def restore_handlers(self, by_rank: list[dict[str, Any]]) -> None:
         """On another number of ranks, every rank's handlers go on from rank 0's state."""
@@ -98,18 +104,26 @@ def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _storable(key: str, state: Any) -> Any:
+def _loadable(key: str, state: Any) -> Any:
     """Found out now, because a checkpoint that cannot be loaded is otherwise noticed only when it is needed."""
-    encoded, trial = _encode(state), io.BytesIO()
+    trial = io.BytesIO()
     try:
-        torch.save(encoded, trial)
+        torch.save(_without_tensors(state), trial)
         torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise UserError(
             f"The state_dict of `{key}` cannot go into a checkpoint. "
             "Keep it to tensors, arrays, numbers and text, in lists and dicts."
         ) from error
-    return encoded
+    return state
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_tensors(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_tensors, value))
+    return None if isinstance(value, torch.Tensor) else value
 
 
 def _encode(value: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from medtrain import console
 from medtrain.config.schema import TrainerConfig
-from medtrain.engine.gradients import Gradients, Pass
+from medtrain.engine.gradients import Gradients, Moment, Pass
 from medtrain.engine.metrics import CaseMetric
 from medtrain.engine.targets import Targets
 from medtrain.errors import RunFailed
@@ -57,8 +57,7 @@ class TrainingStep:
         for last in gradients(step, image, target):
             losses.append((last.rows, last.loss))
             measured += self._measure(last, label)
-        # An optimiser or handler that draws random numbers must draw the same ones on every rank.
-        gradients.seed_slot(step, gradients.batch_size)
+        gradients.seed_moment(step, Moment.AFTER_BACKWARD)
         self.values = self._over_all_ranks(batch["slot"], losses, measured)
 
         rows = last.rows if last else slice(0)

@@ -111,7 +111,9 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         stored_plan, resumed = world.on_main(lambda: find_resume_point(run, config, dataset))
         experiment = set_up(config, dataset, stored_plan or new_plan or plan_together(config, dataset, world), world)
         parts = build_parts(experiment, world)
-        parts.state.handler_states()  # A state that cannot be stored should fail now, not at the first checkpoint.
+        # A state that cannot be stored should fail now, not at the first checkpoint.
+        parts.state.handler_states()
+        parts.state.shared_state()
         if resumed:
             restore(parts, resumed, experiment.plan)
         world.on_main(lambda: _write_description(run, config, experiment, resumed))
@@ -130,7 +132,7 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
 def default_folder(config: Config) -> str:
     job = restartable_job_name()
     # One job may train several configs, and each needs a folder of its own.
-    key = [deciding_settings(config), config.data.root, config.data.split]
+    key = [deciding_settings(config), config.data.root, config.data.split, config.data.subjects]
     return f"runs/{job}-{checksum(key)[:6]}" if job else f"runs/{new_run_name()}"
 
 

@@ -37,3 +37,8 @@ def test_planted_faults_are_found_and_each_has_a_mend(jobs):
         assert {topic: grade for topic, grade in grades(job.wait(1)).items() if grade != "ok"} == findings
         assert job.output.count("Mend: ") == len(findings)
     assert "spare.bias, spare.weight" in network.output
+
+
+def test_a_signal_stops_the_doctor_and_is_no_finding(jobs):
+    fault = component("handlers.fault", "Fault", action="SIGTERM", marker=jobs.folder / "struck")
+    assert "FAIL" not in jobs.train("run", *fault, command="doctor", ranks=2).wait(143).output

@@ -189,6 +189,14 @@ def test_no_process_outlives_a_killed_parent(jobs, launcher):
     job.assert_all_gone()
 
 
+def test_a_script_exits_after_an_error_in_a_loader_worker(jobs):
+    settings = ["run.dir=run", "launch.device=cpu", "data.workers=1", *component("transforms", "Broken")]
+    script = f"import medtrain; medtrain.train(medtrain.load_config('smoke', {settings}))"
+    job = jobs.start(sys.executable, "-c", script, launcher="exec").wait(1)
+    assert "planted fault" in job.output
+    job.assert_all_gone()
+
+
 def test_ctrl_c_works_in_a_stall(jobs):
     once, twice = (faulty(jobs, "new_group", name=name) for name in ("once", "twice"))
     for job in (once, twice):

@@ -172,6 +172,12 @@ def test_exact_mode_gives_the_same_bits(jobs, model):
         assert read_cases(job.run / "cases.csv") == read_cases(one.run / "cases.csv")
 
 
+def test_exact_mode_with_a_loss_scaler_and_an_idle_rank(jobs):
+    settings = ["trainer.exact=true", "trainer.precision=fp16", "trainer.batch_size=1"]
+    one, two = (jobs.train(f"on-{ranks}", *settings, ranks=ranks) for ranks in (1, 2))
+    assert_same_bits(one.wait().run, two.wait().run)
+
+
 def test_exact_mode_gives_the_true_gradient(jobs):
     job = recorded(jobs, "run", "trainer.exact=true", "trainer.batch_size=3", ranks=2)
     assert_follows_plain_pytorch(job, smoke_unet(), supervised(DICE))
@@ -181,6 +187,7 @@ def test_one_checkpoint_scores_the_same_on_one_to_four_ranks(jobs, train):
     settings = [
         *["data.folds=4", "trainer.max_steps=40", "launch.threads=1"],
         *component("metrics.iou", "monai.metrics.MeanIoU", include_background="false"),
+        *component("metrics.error", "ignite.metrics.RootMeanSquaredError"),
     ]
     trained = train(*settings)
     expected, scores = summary(trained), read_cases(trained / "cases.csv")

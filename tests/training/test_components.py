@@ -148,6 +148,7 @@ def test_losses_that_are_no_mean_over_samples_are_recognised():
         ("optimizer.lr=fast", "optimizer.lr must be a number"),
         ("loss.batch=flase", "loss.batch must be true or false"),
         ("optimizer.lr=-1", "Cannot build torch.optim.AdamW: Invalid learning rate"),
+        ("optimizer._target_=plugins.OddOptimizer", "`optimizer` cannot go into a checkpoint"),
         ("trainer.accumulation=5", "cannot be cut into"),
         ("handlers.idle._target_=builtins.object", "has no attach"),
         ("trainer.exact=true model.norm=batch", "trainer.exact=true cannot be kept, because batch norm"),

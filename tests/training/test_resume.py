@@ -70,6 +70,16 @@ def test_a_handler_attached_from_python_keeps_its_state(train, tmp_path):
     assert_same_bits(run()["run_dir"], train(*component("handlers.tally", "Tally")))
 
 
+def test_handlers_that_load_first_weights_or_draw_random_numbers(train, interrupt, tmp_path):
+    settings = [
+        *component("handlers.first", "monai.handlers.CheckpointLoader", load_path=train(name="other") / "model.pt"),
+        *["handlers.first.load_dict={net:'@network'}", "data.workers=1", "validation.every_steps=6"],
+        *component("handlers.jitter", "Jitter"),
+    ]
+    interrupt(6, *settings)
+    assert_same_bits(train(*settings), train(*settings, "data.workers=0", name="straight"))
+
+
 def test_a_signal_at_the_last_step_leaves_only_the_scoring(train, interrupt):
     assert summary(interrupt(12))["status"] == "interrupted"
     assert_same_bits(train(), train(name="straight"))
@@ -92,6 +102,7 @@ def test_a_finished_run_is_reported_and_left_alone(train, capsys):
         ("trainer.batch_size=2", "trainer.batch_size: 4 in the run, 2 now"),
         ("trainer.max_steps=8", "trainer.max_steps: 12 in the run, 8 now"),
         ("data.spacing=[2,2,2]", "data.spacing"),
+        ("trainer.init_from=/other.pt", "trainer.init_from: unset in the run"),
         ("data.fold=1", "validation case"),
     ],
 )
