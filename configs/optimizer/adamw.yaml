@@ -2,4 +2,4 @@
 _target_: torch.optim.AdamW
 lr: ${plan.learning_rate}
 betas: [0.9, 0.99]
-weight_decay: 0.01
+weight_decay: 0.05

@@ -22,16 +22,17 @@ from medtrain.engine.experiment import set_up
 from medtrain.engine.factory import build_parts
 from medtrain.engine.numerics import cpu_has_bfloat16
 
+_MIDDLE_WIDTH = (16, 32, 64, 128, 256)
 LADDERS: dict[str, list[tuple[int, Recipe]]] = {
     "cpu": [
         (0, replace(CPU_RECIPE, patch_voxels=32**3)),
-        (1_000, CPU_RECIPE),
-        (5_000, replace(CPU_RECIPE, features=(16, 32, 64, 128, 256))),
-        (20_000, replace(CPU_RECIPE, features=GPU_RECIPE.features)),
+        (1_000, replace(CPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=32**3)),
+        (1_800, replace(CPU_RECIPE, features=_MIDDLE_WIDTH)),
+        (10_000, replace(CPU_RECIPE, features=GPU_RECIPE.features)),
     ],
     "cuda": [
-        (0, replace(GPU_RECIPE, features=(16, 32, 64, 128, 256), patch_voxels=64**3)),
-        (1_500, replace(GPU_RECIPE, features=(16, 32, 64, 128, 256), patch_voxels=96**3)),
+        (0, replace(GPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=64**3)),
+        (1_500, replace(GPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=96**3)),
         (5_000, GPU_RECIPE),
     ],
 }

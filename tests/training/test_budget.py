@@ -9,7 +9,9 @@ import medtrain
 from medtrain.engine.budget import LADDERS, _climb
 
 
-@pytest.mark.parametrize(("budget", "rung", "timings"), [(10, 0, 1), (1500, 0, 2), (3000, 1, 2), (10**6, 3, 4)])
+@pytest.mark.parametrize(
+    ("budget", "rung", "timings"), [(10, 0, 1), (1500, 0, 2), (3000, 1, 2), (8000, 2, 3), (10**6, 3, 4)]
+)
 def test_the_largest_recipe_that_gets_its_steps_is_taken(budget, rung, timings):
     recipes, timed = [recipe for _, recipe in LADDERS["cpu"]], []
 
