@@ -1,7 +1,7 @@
 """The same layers by a faster way, where torch's CPU kernels are slow in the channels-last layout.
 
 Instance norm copies its input to the other layout and back, and PReLU's backward pass is not vectorised. Together they
-take about a third of a UNet's step.
+take about a third of a UNet's step. A convolution of a single small sample misses oneDNN altogether.
 """
 
 from functools import partial
@@ -14,6 +14,9 @@ from torch.autograd.function import once_differentiable
 _LAST = torch.channels_last_3d
 _FEWEST_VALUES = 100_000
 """Per sample. Below this, the extra calls cost more than they save."""
+_FEWEST_TO_HALVE = 20_000
+_SLOW_KERNEL_UP_TO = 20_480
+"""Of B·C·X·Y: the limit in torch's choice of a convolution backend."""
 
 
 def use_cpu_kernels(network: nn.Module) -> None:
@@ -23,11 +26,32 @@ def use_cpu_kernels(network: nn.Module) -> None:
             layer.forward = partial(_instance_norm, layer)  # type: ignore[method-assign]
         elif type(layer) is nn.PReLU and layer.num_parameters == 1:
             layer.forward = partial(_prelu, layer)  # type: ignore[method-assign]
+        elif type(layer) is nn.Conv3d and _can_be_halved(layer):
+            layer.forward = partial(_convolution, layer)  # type: ignore[method-assign]
 
 
-def _applies(features: torch.Tensor) -> bool:
+def _can_be_halved(layer: nn.Conv3d) -> bool:
+    along_x = (layer.kernel_size[0], layer.padding[0], layer.dilation[0])
+    return along_x == (3, 1, 1) and layer.stride[0] <= 2 and layer.padding_mode == "zeros"
+
+
+def _convolution(layer: nn.Conv3d, features: torch.Tensor) -> torch.Tensor:
+    """A sample that torch would give to its slow kernel goes in as a batch of its two halves."""
+    is_slow = features.ndim == 5 and len(features) == 1 and features.shape[:4].numel() <= _SLOW_KERNEL_UP_TO
+    is_slow = is_slow and not torch.is_autocast_enabled("cpu") and features.shape[2] % 4 == 0
+    if not (is_slow and _applies(features, _FEWEST_TO_HALVE)):
+        return nn.Conv3d.forward(layer, features)
+    half = features.shape[2] // 2
+    rows = nn.functional.pad(features[0].movedim(0, -1), (0, 0, 0, 0, 0, 0, 1, 1))
+    halves = torch.stack([rows[: half + 2], rows[half:]]).movedim(-1, 1)
+    padding = (0, int(layer.padding[1]), int(layer.padding[2]))
+    output = nn.functional.conv3d(halves, layer.weight, layer.bias, layer.stride, padding, layer.dilation, layer.groups)
+    return output.movedim(1, -1).flatten(0, 1)[None].movedim(-1, 1)
+
+
+def _applies(features: torch.Tensor, fewest_values: int = _FEWEST_VALUES) -> bool:
     is_plain = type(features) is torch.Tensor and features.dtype in (torch.float32, torch.bfloat16)
-    is_large = features.shape[1:].numel() >= _FEWEST_VALUES
+    is_large = features.shape[1:].numel() >= fewest_values
     return is_plain and is_large and features.is_cpu and not torch.compiler.is_compiling()
 
 

@@ -32,3 +32,20 @@ def test_values_and_gradients(layer, dtype, tolerance):
     theirs = [expected, *torch.autograd.grad(expected, [exact, *reference.parameters()], upstream.double())]
     for actual, wanted in zip(ours, theirs, strict=True):
         assert (actual - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize(("stride", "kernel", "padding"), [(1, 3, 1), (2, 3, 1), ((1, 2, 1), (3, 3, 1), (1, 1, 0))])
+def test_a_single_sample_is_convolved_in_halves(stride, kernel, padding):
+    torch.manual_seed(0)
+    reference = nn.Conv3d(4, 6, kernel, stride, padding).double()
+    layer = deepcopy(reference).float()
+    use_cpu_kernels(layer)
+    features = torch.randn(1, 4, 20, 18, 17).contiguous(memory_format=torch.channels_last_3d).requires_grad_()
+    exact = features.double()
+    output, expected = layer(features), reference(exact)
+    assert not isinstance(output.grad_fn, type(expected.grad_fn))
+    assert output.is_contiguous(memory_format=torch.channels_last_3d)
+    ours = [output, *torch.autograd.grad(output.relu_().square().sum(), [features, *layer.parameters()])]
+    theirs = [expected, *torch.autograd.grad(expected.relu_().square().sum(), [exact, *reference.parameters()])]
+    for actual, wanted in zip(ours, theirs, strict=True):
+        assert (actual - wanted).norm() < 1e-5 * wanted.norm()
