@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +17,14 @@ HERE = Path(__file__).resolve().parent
 SMALL = ["+config=demo", "validation.every_steps=0"]
 # Validation is no part of these timings, so it gets one case and the fewest windows.
 UNET128 = ["+config=unet128", "data.folds=20", "validation.overlap=0"]
+# As in the stock script, the imports are not timed.
+TIMED_PREDICT = """
+import sys, time
+from medtrain import predict
+started = time.perf_counter()
+predict(*sys.argv[1:])
+print(time.perf_counter() - started)
+"""
 
 
 class Bench:
@@ -86,8 +93,6 @@ class Bench:
         self.compare("demo step on two ranks, exact / default", "patches/s", exact, plain, lambda a, b: b / a)
 
     def predict(self):
-        import medtrain
-
         patients = sorted((self.options.data / "ms-lesions").glob("patient*"))
         files = [[patient / f"{part}.nii.gz" for part in ("FLAIR", "T1", "GOLD_STANDARD")] for patient in patients]
         rows = [",".join(map(str, [patient.name, *each])) for patient, each in zip(patients, files, strict=True)]
@@ -96,12 +101,9 @@ class Bench:
         network = ["model=unet", "model.channels=[16,32,64,128,256]", "model.strides=[2,2,2,2]"]
         quick = ["data.patch_size=[96,96,96]", "trainer.max_steps=2"]
         run, masks = self.train(f"data.root={self.scratch / 'all.csv'}", *network, *quick), self.scratch / "masks"
-        predict = medtrain.predict  # Neither side's imports are timed.
 
         def ours():
-            started = time.perf_counter()
-            predict(run, [self.scratch / "one.csv"], masks / str(next(self.numbers)), device="cpu")
-            return time.perf_counter() - started
+            return float(self.python("-c", TIMED_PREDICT, run, self.scratch / "one.csv", masks).splitlines()[-1])
 
         def theirs():
             return self.stock("predict", run, masks, *files[0][:2])
