@@ -1,9 +1,11 @@
 """Finding out what a rank is doing, and putting a hang into words."""
 
+import gc
 import pickle
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,10 +19,20 @@ _PLUMBING = re.compile(r"/(torch|ignite|monai)/|/medtrain/distributed/")
 _WORTH_WAITING_FOR = re.compile(r'/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py"|/(bdb|pydevd)\.py"')
 _LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe|Socket closed|connect)|NCCL.*remote", re.I)
 
+_reading_frames = threading.Lock()
+
 
 def stack_of(thread_id: int) -> list[str]:
     """The thread's frames, outermost first."""
-    frame = sys._current_frames().get(thread_id)
+    # Python 3.11 holds its list of threads locked in this call, and deadlocks if a collection starts meanwhile.
+    with _reading_frames:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            frame = sys._current_frames().get(thread_id)
+        finally:
+            if was_collecting:
+                gc.enable()
     frames = traceback.walk_stack(frame) if frame else ()
     return [f'File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in frames][::-1]
 

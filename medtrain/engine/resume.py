@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from medtrain import console
-from medtrain.config.compose import to_yaml
+from medtrain.config.compose import load_config
 from medtrain.config.schema import Config
 from medtrain.data.dataset import Dataset
 from medtrain.data.plan import Plan
@@ -14,7 +14,6 @@ from medtrain.engine.experiment import settled
 from medtrain.engine.factory import Parts
 from medtrain.engine.schedules import Schedule
 from medtrain.errors import UserError
-from medtrain.files import read_text
 from medtrain.rundir import RunDir
 
 
@@ -30,20 +29,15 @@ def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
     }
 
 
-def repeatable_yaml(config: Config, plan: Plan) -> str:
-    """The run's `config.yaml`. It has no folder and no budget, so it repeats the run and does not resume or replan."""
-    repeat = settled(config.in_folder(None), plan)
-    repeat.trainer.budget = None
-    return to_yaml(repeat)
-
-
 def _plan_of_same_budget(run: RunDir, config: Config, dataset: Dataset) -> Plan | None:
     """A budget is resolved once, even if the run is killed before its first checkpoint."""
     if not (config.trainer.budget and run.plan.exists() and run.config.exists()):
         return None
-    plan = Plan.load(run.plan)
-    is_same = plan.budget == config.trainer.budget and repeatable_yaml(config, plan) == read_text(run.config)
-    return plan if is_same and plan.labels == dataset.labels else None
+    plan, before = Plan.load(run.plan), load_config(run.config)
+    if (plan.budget, plan.labels, before.data.root) != (config.trainer.budget, dataset.labels, config.data.root):
+        return None
+    before.trainer.budget = plan.budget
+    return plan if deciding_settings(before) == identity(config, dataset, plan)["settings"] else None
 
 
 def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan | None, dict[str, Any] | None]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from medtrain import console
+from medtrain.config.compose import to_yaml
 from medtrain.config.schema import Config
 from medtrain.data.dataset import Dataset
 from medtrain.data.plan import Plan
@@ -19,12 +20,12 @@ from medtrain.distributed.world import World
 from medtrain.engine.agreement import deciding_settings
 from medtrain.engine.announcement import announce
 from medtrain.engine.conductor import Conductor
-from medtrain.engine.experiment import Experiment, open_dataset_together, set_up
+from medtrain.engine.experiment import Experiment, open_dataset_together, set_up, settled
 from medtrain.engine.factory import build_parts
 from medtrain.engine.network import start_from
 from medtrain.engine.numerics import numerics
 from medtrain.engine.planning import plan_together
-from medtrain.engine.resume import find_resume_point, identity, repeatable_yaml, restore
+from medtrain.engine.resume import find_resume_point, identity, restore
 from medtrain.engine.weights import checksum
 from medtrain.engine.workflows import Evaluator, Trainer
 from medtrain.errors import Interrupted, UserError
@@ -140,7 +141,10 @@ def _write_description(run: RunDir, config: Config, experiment: Experiment, resu
     with writing(run.path):
         if not resumed or "extended_from" in resumed or not (run.plan.exists() and run.config.exists()):
             experiment.plan.save(run.plan)
-            write_text(run.config, repeatable_yaml(config, experiment.plan))
+            # With no folder and no budget, so that the file repeats the run and does not resume or replan it.
+            repeat = settled(config.in_folder(None), experiment.plan)
+            repeat.trainer.budget = None
+            write_text(run.config, to_yaml(repeat))
             write_splits(run.split, experiment.dataset.splits)
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)

@@ -197,6 +197,24 @@ def test_a_script_exits_after_an_error_in_a_loader_worker(jobs):
     job.assert_all_gone()
 
 
+def test_reading_a_stack_cannot_deadlock_the_interpreter(jobs):
+    script = """
+import gc, threading, time
+from medtrain.distributed.diagnosis import stack_of
+
+def churn():
+    while True:
+        (thread := threading.Thread(target=int)).start()
+        thread.join()
+
+threading.Thread(target=churn, daemon=True).start()
+gc.callbacks.append(lambda *_: time.sleep(1e-5))  # As a tensor does when it is freed, this lets other threads run.
+gc.set_threshold(1, 10**6, 10**6)
+print(len([stack_of(threading.get_ident()) for _ in range(300)]), "stacks")
+"""
+    assert "300 stacks" in jobs.start(sys.executable, "-c", script, launcher="exec").wait().output
+
+
 def test_ctrl_c_works_in_a_stall(jobs):
     once, twice = (faulty(jobs, "new_group", name=name) for name in ("once", "twice"))
     for job in (once, twice):
