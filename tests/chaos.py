@@ -29,10 +29,19 @@ SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1,
 TARGETS = ["parent", "one rank", "every process"]
 
 
+def has_entered_main(pid):
+    """Before that, Python itself answers a Ctrl-C, with a traceback."""
+    with suppress(OSError):
+        caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+        return bool(int(caught, 16) >> (signal.SIGUSR2 - 1) & 1)
+    return True
+
+
 def await_moment(job, moment, dice):
     """Return whether the job came to that moment before it ended."""
     if moment == "start-up":
-        time.sleep(dice.uniform(0.05, 1.0))
+        wait_until(lambda: job.code is not None or has_entered_main(job.pid))
+        time.sleep(dice.uniform(0, 1.0))
         return job.code is None
     for _ in range(dice.randint(1, 8 if moment == "step" else 2)):
         (job.run / moment).unlink(missing_ok=True)

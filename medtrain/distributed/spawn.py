@@ -132,7 +132,9 @@ def _supervise(ranks: list[BaseProcess], board: Board, signals: SignalListener, 
         elif signals.received and not statuses:
             return Verdict(f"Stopped by {signal_name(signals.received)}.", 128 + signals.received)
         elif any(exit_codes):
-            board.propose(_death(*next((rank, code) for rank, code in enumerate(exit_codes) if code)))
+            # A death by signal has a negative code, and is the likelier cause of any other.
+            code, rank = min((code, rank) for rank, code in enumerate(exit_codes) if code)
+            board.propose(_death(rank, code))
         elif None not in exit_codes:
             return board.verdict()
         elif time.monotonic() > give_up_at:
