@@ -57,20 +57,32 @@ class Bench:
         )
         return json.loads((run / "probe.json").read_text())
 
-    def compare(self, title, unit, ours, theirs, ratio=lambda ours, theirs: ours / theirs):
-        pairs = [(ours(), theirs()) for _ in range(self.options.rounds)]
-        first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
-        show(title, [ratio(*pair) for pair in pairs], f"{first:.2f} against {second:.2f} {unit}")
+    def in_turn(self, first, second):
+        return [(first(), second()) for _ in range(self.options.rounds)]
 
     def unet128(self):
         from medtrain import load_config
         from medtrain.data.cache import cache_root
         from medtrain.data.synthetic import ensure_dataset
+        from medtrain.engine.numerics import cpu_has_bfloat16
 
+        precisions = ["fp32", "bf16"] if cpu_has_bfloat16() else ["fp32"]
         data = load_config("unet128").data
         root = ensure_dataset(cache_root(data), data.synthetic)
-        ours, theirs = (lambda: self.speed(*UNET128, "trainer.max_steps=4")), (lambda: self.stock("unet128", root, 4))
-        self.compare("unet128, medtrain / stock", "patches/s", ours, theirs)
+        rounds = [
+            {
+                precision: self.speed(*UNET128, "trainer.max_steps=4", f"trainer.precision={precision}")
+                for precision in precisions
+            }
+            | {"stock": self.stock("unet128", root, 4)}
+            for _ in range(self.options.rounds)
+        ]
+        for precision in precisions:
+            show_pairs(
+                f"unet128, medtrain {precision} / stock fp32",
+                "patches/s",
+                [(each[precision], each["stock"]) for each in rounds],
+            )
 
     def overhead(self):
         large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=7"]
@@ -85,12 +97,12 @@ class Bench:
     def scaling(self):
         settings = [*UNET128, "trainer.max_steps=4", "launch.threads=1"]
         two, one = (lambda: self.speed(*settings, "launch.nproc=2")), (lambda: self.speed(*settings))
-        self.compare("unet128, two ranks / one", "patches/s", two, one)
+        show_pairs("unet128, two ranks / one", "patches/s", self.in_turn(two, one))
 
     def exact(self):
         settings = [*SMALL, "trainer.max_steps=30", "trainer.batch_size=4", "launch.nproc=2"]
         plain, exact = (lambda: self.speed(*settings)), (lambda: self.speed(*settings, "trainer.exact=true"))
-        self.compare("demo step on two ranks, exact / default", "patches/s", exact, plain, lambda a, b: b / a)
+        show_pairs("demo speed on two ranks, default / exact", "patches/s", self.in_turn(plain, exact))
 
     def predict(self):
         patients = sorted((self.options.data / "ms-lesions").glob("patient*"))
@@ -108,7 +120,7 @@ class Bench:
         def theirs():
             return self.stock("predict", run, masks, *files[0][:2])
 
-        self.compare("MS prediction speed, medtrain / stock", "s", ours, theirs, lambda a, b: b / a)
+        show_pairs("MS prediction time, stock / medtrain", "s", self.in_turn(theirs, ours))
 
     def dice(self):
         root, split = self.options.data / "Task04_Hippocampus", self.options.data / "hippocampus_split.json"
@@ -129,6 +141,11 @@ class Bench:
                 )
             print(f"budget {budget}: mean Dice {statistics.fmean(point['dice'] for point in ours[budget]):.4f}")
         plot(stock, ours, self.options.plot)
+
+
+def show_pairs(title, unit, pairs):
+    first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
+    show(title, [above / below for above, below in pairs], f"{first:.2f} against {second:.2f} {unit}")
 
 
 def show(title, ratios, detail=""):
