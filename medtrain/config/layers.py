@@ -41,6 +41,8 @@ class Layers:
         if path in inheritors:
             raise UserError(f"{path} inherits from itself through its `defaults` list. Remove that entry.")
         content = read_yaml(path)
+        if not content:
+            raise UserError(f"{path} sets nothing. Write settings into it, or leave it out.")
         require_format(content.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
         parents = content.pop("defaults", None) or []
         for entry in parents if isinstance(parents, list) else [parents]:

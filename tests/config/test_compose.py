@@ -107,6 +107,7 @@ def test_a_mistake_gets_one_message_and_exit_2(argument, message, capsys, tmp_pa
         ("trainer: {max_stepz: 1}", "mine.yaml.*max_steps"),
         ("a: [1", "not a valid YAML"),
         ("defaults: [mine]", "itself"),
+        ("", "sets nothing"),
     ],
 )
 def test_a_faulty_file_is_named(tmp_path, text, message):
