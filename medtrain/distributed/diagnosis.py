@@ -24,17 +24,18 @@ _reading_frames = threading.Lock()
 
 def stack_of(thread_id: int) -> list[str]:
     """The thread's frames, outermost first."""
-    # Python 3.11 holds its list of threads locked in this call, and deadlocks if a collection starts meanwhile.
+    # In Python 3.11 a collection can start in the middle of reading a frame, and let its thread run on.
+    # That deadlocks the interpreter, or reads freed memory.
     with _reading_frames:
         was_collecting = gc.isenabled()
         gc.disable()
         try:
             frame = sys._current_frames().get(thread_id)
+            frames = traceback.walk_stack(frame) if frame else ()
+            return [f'File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in frames][::-1]
         finally:
             if was_collecting:
                 gc.enable()
-    frames = traceback.walk_stack(frame) if frame else ()
-    return [f'File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in frames][::-1]
 
 
 def is_worth_waiting_for(stack: list[str], earlier_stack: list[str]) -> bool:

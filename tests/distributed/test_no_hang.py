@@ -215,6 +215,27 @@ print(len([stack_of(threading.get_ident()) for _ in range(300)]), "stacks")
     assert "300 stacks" in jobs.start(sys.executable, "-c", script, launcher="exec").wait().output
 
 
+def test_reading_a_running_threads_stack_gives_whole_stacks(jobs):
+    script = """
+import gc, sys, threading, time
+from medtrain.distributed.diagnosis import stack_of
+
+def dive(depth, *litter):
+    return dive(depth - 1, *litter) if depth else sum(range(50))
+
+def work():
+    while True:
+        dive(30), dive(20, dive, dive, dive)
+
+sys.setswitchinterval(1e-5)
+(worker := threading.Thread(target=work, daemon=True)).start()
+gc.callbacks.append(lambda *_: time.sleep(1e-5))
+gc.set_threshold(3, 10**6, 10**6)
+print(sum("_bootstrap" in stack_of(worker.ident)[0] for _ in range(3000)), "whole stacks")
+"""
+    assert "3000 whole stacks" in jobs.start(sys.executable, "-c", script, launcher="exec").wait().output
+
+
 def test_ctrl_c_works_in_a_stall(jobs):
     once, twice = (faulty(jobs, "new_group", name=name) for name in ("once", "twice"))
     for job in (once, twice):
