@@ -40,6 +40,15 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+@contextmanager
+def writing_out(out: Path) -> Iterator[None]:
+    """Turn a failure to write a command's `--out` into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Give --out a path that can be written.") from None
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as stream:
         stream.write(text.encode("utf-8", errors="backslashreplace"))

@@ -1,6 +1,7 @@
 """The run folder: its files, its lock and its summary."""
 
 import logging
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -78,6 +79,19 @@ class RunDir:
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + ".pt"))
+
+    def fold(self, number: int) -> "RunDir":
+        return RunDir(self.path / f"fold-{number}")
+
+    def folds(self) -> dict[int, "RunDir"]:
+        """The runs inside a cross-validation's folder, in order. A copy such as `fold-0.bak` is none."""
+        names = (re.fullmatch("fold-(0|[1-9][0-9]*)", entry.name) for entry in self.path.glob("fold-*/"))
+        return {number: self.fold(number) for number in sorted(int(name[1]) for name in names if name)}
+
+    def is_completed_at(self, step: int) -> bool:
+        summary = self.read_summary() or {}
+        is_this_end = summary.get("status") == "completed" and summary.get("step") == step
+        return is_this_end and self.model.exists() and self.cases.exists()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

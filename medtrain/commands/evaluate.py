@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from medtrain import console
+from medtrain.config.schema import DataConfig
 from medtrain.errors import UserError
 
 
@@ -30,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
     )
     parser.add_argument(
-        "--max-voxels", type=int, default=2**31, metavar="N", help="refuse larger files (default: %(default)s)"
+        "--max-voxels",
+        type=int,
+        default=DataConfig.max_voxels,
+        metavar="N",
+        help="refuse larger files (default: %(default)s)",
     )
 
 

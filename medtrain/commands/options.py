@@ -11,6 +11,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, example: str) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="+config=PRESET or +config=FILE.yaml, and settings to change"
     )
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the resolved config and stop")
+    # Hydra's users add this by habit; the config is resolved in any case.
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     parser.epilog = f"{overview()}\n\nexample:\n  {example}"
 

@@ -3,13 +3,17 @@
 import argparse
 from pathlib import Path
 
+from medtrain.config.schema import DataConfig
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a cross-validation folder")
     parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a scan, a folder of scans or a manifest")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one <case>.nii.gz per scan")
     parser.add_argument("--weights", choices=("final", "best"), default="final", help="(default: %(default)s)")
-    parser.add_argument("--mirror", action="store_true", help="average over the plan's mirror axes; up to 8× slower")
+    parser.add_argument(
+        "--mirror", action="store_true", help="average over the axes mirrored in training; up to 8× slower"
+    )
     parser.add_argument("--largest-component", action="store_true", help="keep only each structure's largest part")
     parser.add_argument("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz")
     parser.add_argument("--skip-existing", action="store_true", help="leave cases that are finished as they are")
@@ -20,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
     )
     parser.add_argument(
-        "--max-voxels", type=int, default=2**31, metavar="N", help="refuse larger scans (default: %(default)s)"
+        "--max-voxels",
+        type=int,
+        default=DataConfig.max_voxels,
+        metavar="N",
+        help="refuse larger scans (default: %(default)s)",
     )
     parser.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per GPU, else one)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: %(default)s)")

@@ -41,6 +41,8 @@ def parse_override(argument: str) -> Override:
         is_config = argument in options(PRESETS) or argument.endswith((".yaml", ".yml"))
         example = f"+config={argument}" if is_config else f"data.root={argument}"
         raise UserError(f"'{argument}' is not a setting. Write key=value, as in {example}, and quote any spaces.")
+    if key == PRESETS and has_value and not unquoted(text):
+        raise UserError(f"{argument} names no preset or file. Is a shell variable unset?")
     names_a_file = key in (PRESETS, *COMPONENT_GROUPS) and not text.startswith("{")
     if names_a_file or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
         return Override(key, None if text == "null" else unquoted(text))

@@ -84,7 +84,10 @@ class DataConfig:
     )
     max_voxels: int = setting(2**31, "Refuse a file whose header claims more voxels.", least=1, free=True)
     cache_dir: str | None = setting(
-        None, "Where preprocessed cases go. Unset: `$MEDTRAIN_CACHE`, else `~/.cache/medtrain`.", kind="path", free=True
+        None,
+        "Where preprocessed cases go. Unset: `$MEDTRAIN_CACHE`, else `medtrain` in `$XDG_CACHE_HOME` or `~/.cache`.",
+        kind="path",
+        free=True,
     )
     workers: int | None = setting(
         None, "Loader processes per rank. Unset: none on a CPU, up to 8 beside a GPU.", least=0, free=True
@@ -140,7 +143,10 @@ class TrainerConfig:
 @dataclass
 class ValidationConfig:
     every_steps: int | None = setting(
-        None, "Steps between validations; 0 for the last one only. Unset: planned.", least=0
+        None,
+        "Steps between validations; 0 for the last one only. Unset: planned. "
+        "Free on resume, unless patience or the scheduler reads it.",
+        least=0,
     )
     overlap: float = setting(0.5, "Overlap of neighbouring windows.", least=0, most=0.9)
     window_batch: int = setting(2, "Windows per network call.", least=1, free=True)

@@ -9,6 +9,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from medtrain.config.schema import ANATOMICAL_AXES
+from medtrain.data.mirroring import mirror_chances
 from medtrain.data.planner import THICK_SLICE_RATIO
 from medtrain.data.preprocess import resize
 
@@ -18,11 +19,10 @@ _WARP_CHANCE = 0.5
 class Augment:
     """Rotation, zoom, mirroring, noise, blur, gain, contrast, low resolution and gamma.
 
-    `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies. Bodies are nearly symmetric,
-    so left-right mirroring costs no training time and comes first; the other axes join above half strength.
+    `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies.
 
-    Put it first in a `Compose`: a rotation cuts the patch from
-    its volume anew. The arithmetic is NumPy's, whose sums, unlike torch's, do not change with the number of threads.
+    It is best first in a `Compose`, where a rotation can fill the patch's corners from its volume. The arithmetic is
+    NumPy's, whose sums, unlike torch's, do not change with the number of threads.
     """
 
     def __init__(
@@ -33,8 +33,8 @@ class Augment:
         if not set(mirror_axes) <= set(ANATOMICAL_AXES):
             raise ValueError(f"mirror_axes must be among {', '.join(ANATOMICAL_AXES)}")
         self.strength, self.degrees, self.zoom = strength, degrees, zoom
-        chances = {"left-right": 0.5} | dict.fromkeys(ANATOMICAL_AXES[1:], max(strength - 0.5, 0))
-        self._mirror_chances = {1 + ANATOMICAL_AXES.index(axis): chances[axis] for axis in mirror_axes}
+        chances = mirror_chances(strength, mirror_axes)
+        self._mirror_chances = {1 + ANATOMICAL_AXES.index(axis): chance for axis, chance in chances.items()}
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         if self.strength == 0:
@@ -42,7 +42,9 @@ class Augment:
         # The sampler has seeded the global generator for this patch.
         random = np.random.default_rng(np.random.randint(2**32, dtype=np.uint32))
         matrix = self._warp(random, np.array(sample["source"].spacing))
-        image, label = (sample["image"], sample["label"]) if matrix is None else sample["source"].cut_warped(matrix)
+        image, label = sample["image"], sample["label"]
+        if matrix is not None:
+            image, label = sample["source"].giving(image, label).cut_warped(matrix)
         image = torch.from_numpy(np.stack([self._vary_intensity(channel, random) for channel in np.asarray(image)]))
         if flips := [axis for axis, chance in self._mirror_chances.items() if random.random() < chance]:
             image, label = image.flip(flips), label.flip(flips)

@@ -1,6 +1,7 @@
 """Where a file's voxels lie in the world, and how its axes turn into RAS order and back."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 from nibabel import orientations
 
 from medtrain.errors import UserError
+
+Box = tuple[slice, ...]
 
 _MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
 _RAS = np.array([[0, 1], [1, 1], [2, 1]])
@@ -33,12 +36,21 @@ class Grid:
     def to_stored(self, ras: np.ndarray) -> np.ndarray:
         return orientations.apply_orientation(ras, orientations.ornt_transform(_RAS, self.turn))
 
+    @property
+    def has_unusual_unit(self) -> bool:
+        return _unit(self.header) not in (None, 1.0)
+
     def __str__(self) -> str:
         return f"{by(self.shape)} voxels of {by(self.spacing)} mm"
 
 
 def by(numbers: tuple[float, ...]) -> str:
     return "×".join(str(number) if isinstance(number, int) else f"{number:.4g}" for number in numbers)
+
+
+def enclosing(boxes: Iterable[Box | None]) -> Box:
+    axes = zip(*filter(None, boxes), strict=True)
+    return tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
 
 
 def own_grid(source: Path, header: nib.Nifti1Header, transform: np.ndarray) -> Grid:

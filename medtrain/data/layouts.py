@@ -206,12 +206,28 @@ def _listed_inputs(path: Path, channel_names: Sequence[str]) -> list[Case]:
     cases = manifest.sides["test"] or manifest.sides["train"] + manifest.sides["val"]
     if not cases:
         raise UserError(f"{path} lists no scans. Give the folder that holds them.")
-    columns, wanted = ([field_key(name) for name in names] for names in (manifest.channel_names, channel_names))
-    order = [columns.index(name) for name in wanted] if sorted(set(columns)) == sorted(wanted) else []
+    order = _channel_order(path, manifest.channel_names, channel_names)
     return [
-        Case(case.name, tuple(case.images[i] for i in order) if len(order) == len(case.images) else case.images)
+        Case(
+            case.name,
+            tuple(case.images[i] for i in order) if len(order) == len(case.images) else case.images,
+            case.label,
+        )
         for case in cases
     ]
+
+
+def _channel_order(path: Path, listed: Sequence[str], trained: Sequence[str]) -> list[int]:
+    """The column of each of the network's channels, or nothing where the columns are to be taken as they come."""
+    columns, wanted = ([field_key(name) for name in names] for names in (listed, trained))
+    if sorted(set(columns)) == sorted(wanted):
+        return [columns.index(name) for name in wanted]
+    if any(column != name and column in wanted for column, name in zip(columns, wanted, strict=False)):
+        raise UserError(
+            f"{path} has the channels {some(listed)}, and the network takes {some(trained)}. "
+            "Give the columns those names."
+        )
+    return []
 
 
 def _scans_in(folder: Path) -> list[Path]:

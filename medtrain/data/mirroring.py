@@ -25,6 +25,15 @@ SMALLEST_OFFSET = 0.05
 CONSISTENT_SHARE = 0.9
 
 
+def mirror_chances(strength: float, axes: Sequence[str]) -> dict[str, float]:
+    """The axes that augmentation of this strength mirrors, and how often.
+
+    Bodies are nearly symmetric, so left-right costs no training and comes first; the rest join above half strength.
+    """
+    chances = {axis: 0.5 if axis == "left-right" else strength - 0.5 for axis in axes}
+    return {axis: chance for axis, chance in chances.items() if strength > 0 and chance > 0}
+
+
 def words(name: str) -> list[str]:
     """The lower-case words and numbers of a name such as `kidney_left`, `LeftKidney` or `leftkidney`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()

@@ -10,13 +10,24 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
+from medtrain import heartbeat
 from medtrain.data.filenames import case_name, list_volumes
 from medtrain.data.grid import Grid, grid_on, own_grid
 from medtrain.data.nifti_file import NiftiFile, ReadOptions
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
 
-__all__ = ["Grid", "ReadOptions", "Volume", "case_name", "list_volumes", "read_image", "read_label", "write_volume"]
+__all__ = [
+    "Grid",
+    "ReadOptions",
+    "Volume",
+    "case_name",
+    "list_volumes",
+    "read_grid",
+    "read_image",
+    "read_label",
+    "write_volume",
+]
 
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -56,6 +67,11 @@ def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
     return Volume(voxels, grid, tuple(note for file in files for note in file.notes))
 
 
+def read_grid(path: Path, options: ReadOptions) -> Grid:
+    """From the header alone."""
+    return _grid(NiftiFile(path, options), None)
+
+
 def read_label(path: Path, options: ReadOptions, on: Grid | None = None) -> Volume:
     """A mask as X×Y×Z integers in the user's values. With `on`, it must cover the voxels of that grid."""
     file = NiftiFile(path, options)
@@ -86,6 +102,7 @@ def write_volume(path: Path, voxels: np.ndarray, grid: Grid) -> None:
                     target[...] = plane
                 for plane in stored:
                     packed.write(plane.tobytes())
+                    heartbeat.beat()
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Check the folder and its free space.") from None
 

@@ -30,7 +30,7 @@ _CHUNK_BYTES = 1 << 22
 class ReadOptions:
     affine: str | None = None
     """The transform, "qform" or "sform", to trust in a file whose two disagree."""
-    max_voxels: int = 2**31
+    max_voxels: int = DataConfig.max_voxels
 
     @classmethod
     def of(cls, config: DataConfig) -> "ReadOptions":
@@ -108,7 +108,7 @@ class NiftiFile:
         if math.prod(shape) > max_voxels:
             raise self._fault(
                 f"claims {by(shape)} voxels, more than the limit of {max_voxels:,}. "
-                "If the header is right, raise data.max_voxels."
+                "If the header is right, raise data.max_voxels, or --max-voxels in predict and evaluate."
             )
         if sum(size > 1 for size in shape[3:]) > 1:
             raise self._fault(f"is a {axes}D array of {by(shape)}. Save it as a 3D volume with one axis of channels.")
@@ -121,7 +121,8 @@ class NiftiFile:
             if choice is None:
                 raise self._fault(
                     f"has a qform and an sform that disagree (qform: {_placement(usable['qform'])}; sform: "
-                    f"{_placement(usable['sform'])}). Choose with data.affine=qform or data.affine=sform."
+                    f"{_placement(usable['sform'])}). Choose with data.affine=qform or data.affine=sform, "
+                    "or with --affine in predict and evaluate."
                 )
             return usable[choice]
         if usable:

@@ -24,6 +24,13 @@ class PatchSource:
         """The image (C×X×Y×Z) and the class indices (1×X×Y×Z), as float32 copies."""
         return self._box(self.corner, self.size)
 
+    def giving(self, image: Any, label: Any) -> "PatchSource":
+        """This source, or one that holds only the given patch if an earlier transform has changed it."""
+        image, label = np.asarray(image), np.asarray(label)
+        if all(map(np.array_equal, (image, label), self.cut())):
+            return self
+        return PatchSource(CachedCase(image, label[0], {}), np.zeros(3, dtype=int), label.shape[1:], self.spacing)
+
     def cut_warped(self, matrix: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The patch with `matrix` applied to its axes, about its centre and in millimetres.
 

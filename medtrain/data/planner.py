@@ -10,8 +10,9 @@ import numpy as np
 from medtrain import console
 from medtrain.config.schema import Config
 from medtrain.data.dataset import CaseStats, Dataset, Split
+from medtrain.data.grid import by
 from medtrain.data.labels import LabelSet
-from medtrain.data.mirroring import checked_mirror_axes, safe_mirror_axes, words
+from medtrain.data.mirroring import checked_mirror_axes, mirror_chances, safe_mirror_axes, words
 from medtrain.data.plan import Normalization, Plan
 from medtrain.data.preprocess import resampled_shape
 from medtrain.data.topology import fit_patch, kernels_for, strides_for
@@ -216,19 +217,17 @@ def _augmentation(recipe: Recipe, steps: int, passes: float) -> float:
 def describe_plan(plan: Plan, overruled: Sequence[str] = ()) -> None:
     """Print the plan, without the topics that the config decides by itself."""
 
-    def crossed(sizes: Sequence[float]) -> str:
-        return "×".join(f"{size:.4g}" for size in sizes)
-
     channels = ", ".join(
         f"{name} ({each.scheme})" for name, each in zip(plan.channel_names, plan.normalization, strict=True)
     )
     validation = f"every {plan.validate_every} steps" if 0 < plan.validate_every < plan.max_steps else "at the end"
+    mirrored = ", ".join(mirror_chances(plan.augmentation, plan.mirror_axes))
     console.say("Plan", style="bold")
     for topic, text in {
-        "input": f"{channels} at {crossed(plan.spacing)} mm",
-        "patches": f"{plan.batch_size} of {crossed(plan.patch_size)} a step, {plan.foreground_share:.0%} on a label",
+        "input": f"{channels} at {by(plan.spacing)} mm",
+        "patches": f"{plan.batch_size} of {by(plan.patch_size)} a step, {plan.foreground_share:.0%} on a label",
         "network": f"features {'-'.join(map(str, plan.features))}, {plan.out_channels} {plan.activation} outputs",
-        "augmentation": f"strength {plan.augmentation:g}, mirroring {', '.join(plan.mirror_axes) or 'no axis'}",
+        "augmentation": f"strength {plan.augmentation:g}, mirroring {mirrored or 'no axis'}",
         "schedule": f"{plan.max_steps} steps, validation {validation}",
     }.items():
         if topic not in overruled:

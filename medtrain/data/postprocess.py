@@ -3,6 +3,7 @@
 import cc3d
 import numpy as np
 
+from medtrain.data.grid import enclosing
 from medtrain.data.labels import LabelSet
 from medtrain.data.preprocess import class_boxes
 
@@ -20,15 +21,9 @@ def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:
         fallback = next((value for region, value in reversed(earlier) if region > set(values)), 0)
         earlier.append((set(values), painted))
         if present := [boxes[value] for value in values if value in boxes]:
-            box = _enclosing(present)
+            box = enclosing(present)
             parts, count = cc3d.connected_components(np.isin(result[box], values), connectivity=26, return_N=True)
             if count > 1:
                 largest = 1 + np.bincount(parts[parts > 0])[1:].argmax()
                 result[box][(parts > 0) & (parts != largest)] = fallback
     return result
-
-
-def _enclosing(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
-    return tuple(
-        slice(min(edge.start for edge in edges), max(edge.stop for edge in edges)) for edges in zip(*boxes, strict=True)
-    )

@@ -71,7 +71,7 @@ class Conductor:
         self.results.record(self._final_report, self._signal)
 
     def _open_files(self, stack: ExitStack) -> None:
-        self.results.withdraw()
+        self.results.withdraw(is_extended="extended_from" in (self._resumed or {}))
         lengths = self._resumed["history"] if self._resumed else {}
         self._history = stack.enter_context(closing(History(self._run, lengths, self._config.logging.tensorboard)))
         writer = CheckpointWriter(self._run, self._config.checkpoint.keep, self._history.sync)

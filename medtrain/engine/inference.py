@@ -6,7 +6,6 @@ for every class and every voxel. When even one slab of windows is too large, the
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, combinations, pairwise
 from typing import Any
@@ -29,14 +28,6 @@ SLAB_BYTES = 2 * 2**30
 BATCH_BYTES = 2**29
 PIECE_BYTES = 2**24
 FLOAT_BYTES = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Segmentation:
-    mask: np.ndarray
-    """The user's label values, X×Y×Z in RAS order."""
-    probabilities: np.ndarray | None
-    """float32, with the network's channels along the first axis."""
 
 
 class Segmenter:
@@ -66,10 +57,9 @@ class Segmenter:
         if self.device.type == "cuda" and map_batches is None:
             self.slab_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
 
-    def segment(self, image: np.ndarray, shape: Sequence[int], probabilities: bool = False) -> Segmentation:
-        """Segment a preprocessed C×X×Y×Z `image` of a scan whose own grid has `shape`."""
-        kept = np.empty((self.plan.out_channels, *shape), dtype=np.float32) if probabilities else None
-        return Segmentation(segment_together([self], [image], shape, kept), kept)
+    def segment(self, image: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image` whose scan's own grid has `shape`."""
+        return segment_together([self], [image], shape)
 
     def probability_rows(self, image: np.ndarray, columns: slice) -> Iterator[torch.Tensor]:
         """Probabilities on the network's grid for `columns` of the second axis, a few rows at a time."""

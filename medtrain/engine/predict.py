@@ -72,7 +72,7 @@ def predict(
 
     runs = open_runs(Path(run), weights, trust_code)
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    cases = find_inputs([Path(path) for path in paths], runs[0].plan.in_channels)
+    cases = find_inputs([Path(path) for path in paths], runs[0].plan.in_channels, runs[0].plan.channel_names)
     outputs = Outputs(Path(out).absolute(), largest_component, probabilities)
     _refuse_to_overwrite(cases, outputs)
     trained_with = runs[0].config
@@ -104,9 +104,9 @@ def _require_one_of(option: str, value: str | None, choices: Sequence[str]) -> N
 def _refuse_to_overwrite(cases: Sequence[Case], outputs: Outputs) -> None:
     """Files are compared and not their names, which links and case-blind file systems can make differ."""
     sources: dict[object, Path] = {}
-    for image in (image for case in cases for image in case.images):
+    for volume in filter(None, (volume for case in cases for volume in (*case.images, case.label))):
         with suppress(UserError):  # half of a .hdr/.img pair fails by itself when it is read
-            sources |= {_identity(file): file for file in volume_files(image)}
+            sources |= {_identity(file): file for file in volume_files(volume)}
     for target in (target for case in cases for target in outputs.files(case)):
         if source := sources.get(_identity(target)):
             raise UserError(f"The result {target} would overwrite the input {source}. Choose another --out folder.")
@@ -158,7 +158,7 @@ def _prepare(job: _Job) -> list[Case]:
     if len(job.runs) > 1:
         console.say(f"Averaging {len(job.runs)} folds.")
     if job.mirror and not any(run.plan.mirror_axes for run in job.runs):
-        console.warn("--mirror changes nothing, because the plan mirrors no axis.")
+        console.warn("--mirror changes nothing, because the run was trained without mirroring.")
     return [case for case in job.cases if not (job.skip_existing and job.outputs.is_finished(case))]
 
 

@@ -21,9 +21,7 @@ class Results:
         self.summary: dict[str, Any] = {}
 
     def are_written(self) -> bool:
-        summary = self._run.read_summary() or {}
-        is_this_end = summary.get("status") == "completed" and summary.get("step") == self._state.progress.step
-        return is_this_end and self._run.model.exists() and self._run.cases.exists()
+        return self._run.is_completed_at(self._state.progress.step)
 
     def recall(self) -> None:
         self.summary = self._world.on_main(lambda: self._run.read_summary() or {})
@@ -32,10 +30,13 @@ class Results:
         )
         self._show()
 
-    def withdraw(self) -> None:
-        """A run that is going has no summary, so one that is killed outright is never taken for finished."""
-        with writing(self._run.summary):
-            self._run.summary.unlink(missing_ok=True)
+    def withdraw(self, is_extended: bool) -> None:
+        """A run that is going has no summary or final weights, so one that is killed is never taken for finished."""
+        run = self._run
+        with writing(run.summary):
+            run.summary.unlink(missing_ok=True)
+            if is_extended and run.model.exists():
+                run.model.replace(run.path / f"model-step-{self._state.progress.step}.pt")
 
     def record(self, report: Report | None, signal: int) -> None:
         """Write the results of a run that was completed or, with no final `report`, stopped by `signal`."""
@@ -52,7 +53,9 @@ class Results:
             write_tensors(self._run.model, weights)
             with writing(self._run.cases):
                 write_cases(self._run.cases, report.scores)
-            summary = self._describe("completed") | summarize(report.scores) | {"metrics": report.metrics}
+            summary = self._describe("completed") | summarize(report.scores)
+            tolerance = self._experiment.config.validation.surface_tolerance
+            summary |= {"surface_tolerance_mm": tolerance, "metrics": report.metrics}
         else:
             summary = self._describe("interrupted") | {"signal": signal}
         with writing(self._run.summary):

@@ -1,6 +1,6 @@
 """A finished run folder, read as one that a stranger may have written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 
 from medtrain.config.compose import resolve
 from medtrain.config.layers import CONFIG_FORMAT, read_yaml
-from medtrain.config.schema import Config
+from medtrain.config.schema import ANATOMICAL_AXES, Config
 from medtrain.config.settings import check_limits
+from medtrain.data.mirroring import mirror_chances
 from medtrain.data.plan import Plan
 from medtrain.engine.experiment import plan_variables
 from medtrain.engine.network import build_network
@@ -52,13 +53,14 @@ def open_runs(folder: Path, weights: str = "final", trust_code: bool = False) ->
     """The run in `folder`, or each fold of a cross-validation. `weights` is `final` or `best`."""
     if not folder.is_dir():
         raise UserError(f"There is no run folder {folder}. Give the folder that holds plan.json and model.pt.")
-    folds = [] if RunDir(folder).model.exists() else sorted(folder.glob("fold-[0-9]*/"))
-    runs = [_open_run(RunDir(path.absolute()), weights, trust_code) for path in folds or [folder]]
+    whole = RunDir(folder.absolute())
+    folds = [] if whole.model.exists() else list(whole.folds().values())
+    runs = [_open_run(run, weights, trust_code) for run in folds or [whole]]
     for name in _SHARED_BY_FOLDS:
         if any(getattr(run.plan, name) != getattr(runs[0].plan, name) for run in runs):
             raise UserError(
                 f"The folds in {folder} differ in their plans' {name}, so they cannot be averaged. "
-                f"Predict with one of them, such as {folds[0]}."
+                f"Predict with one of them, such as {folds[0].path}."
             )
     return runs
 
@@ -75,7 +77,16 @@ def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
     elif reasons := list(reasons_to_distrust(config.model, "model")):
         lines = [f"Building the network in {run.config} could run any code:", *(f"  - {each}" for each in reasons)]
         raise UserError("\n".join([*lines, "If you trust whoever made this run, add --trust-code."]))
-    return TrainedRun(plan, config, _weights_file(run, weights))
+    return TrainedRun(_with_trained_mirroring(plan, stored.get("transforms")), config, _weights_file(run, weights))
+
+
+def _with_trained_mirroring(plan: Plan, transforms: Any) -> Plan:
+    """The plan allows axes that weak augmentation never uses, and a network is poor on flips that it has not seen."""
+    match transforms:
+        case {"_target_": "medtrain.Augment", "strength": int(strength) | float(strength), "mirror_axes": [*axes]}:
+            given = [axis for axis in ANATOMICAL_AXES if axis in axes]
+            return replace(plan, mirror_axes=tuple(mirror_chances(strength, given)))
+    return plan
 
 
 def _inference_config(stored: dict[str, Any], path: Path) -> Config:

@@ -53,6 +53,9 @@ class Engines:
     def run(self) -> dict[str, Any]:
         """Train, and return the summary with `run_dir` added. After a signal, its `status` is `interrupted`."""
         self.trainer.run()
+        return self._summary()
+
+    def _summary(self) -> dict[str, Any]:
         return self._conductor.results.summary | {"run_dir": str(self.run_dir)}
 
 
@@ -67,13 +70,17 @@ def train(config: Config) -> dict[str, Any]:
 
 def launch_training(config: Config, fresh_process: bool = False) -> dict[str, Any]:
     summary = launch(partial(_train_rank, config), config.launch, fresh_process)
-    if summary["status"] == "interrupted":
+    _raise_if_interrupted(summary)
+    return summary
+
+
+def _raise_if_interrupted(summary: dict[str, Any]) -> None:
+    if summary.get("status") == "interrupted":
         raise Interrupted(
             f"Stopped by {signal_name(summary['signal'])} and saved at step {summary['step']}. "
             f"To resume, run the same command with run.dir={summary['run_dir']}",
             summary["signal"],
         )
-    return summary
 
 
 def _train_rank(config: Config, world: World) -> dict[str, Any]:
@@ -86,12 +93,16 @@ def _train_rank(config: Config, world: World) -> dict[str, Any]:
 
 @contextmanager
 def build_engines(config: Config) -> Iterator[Engines]:
-    """Build this rank's engines, for use inside the `with` block. It joins existing ranks, and spawns none."""
+    """Build this rank's engines, for use inside the `with` block. It joins existing ranks, and spawns none.
+
+    If a signal has stopped the run, the end of the block raises `Interrupted`.
+    """
     with existing_ranks(config.launch) as world:
         if world.size == 1 and (config.launch.nproc or 1) > 1:
             raise UserError("build_engines cannot spawn. Start the script with torchrun, or call train(config).")
         with open_run(config, world) as engines:
             yield engines
+    _raise_if_interrupted(engines._summary())
 
 
 @contextmanager

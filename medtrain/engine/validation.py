@@ -11,7 +11,7 @@ from monai.engines import IterationEvents
 from torch import nn
 
 from medtrain import console
-from medtrain.data.nifti import read_label
+from medtrain.data.nifti import read_grid, read_label
 from medtrain.data.seeds import Purpose, generator, seed_globals
 from medtrain.distributed.world import World
 from medtrain.engine.experiment import Experiment
@@ -116,10 +116,10 @@ class Validation:
     def _iteration(self, engine: Any, batch: dict[str, list[str]]) -> EngineOutput:
         experiment, name = self._experiment, batch["case"][0]
         seed_globals(generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name)), self._world.device)
-        image, label_file = experiment.cache.open(name).image, experiment.dataset.cases[name].label
-        assert label_file is not None
-        label = read_label(label_file, experiment.read_options)
-        mask = self._segmenter.segment(image, label.voxels.shape).mask
+        image, files = experiment.cache.open(name).image, experiment.dataset.cases[name]
+        assert files.label is not None
+        label = read_label(files.label, experiment.read_options, on=read_grid(files.images[0], experiment.read_options))
+        mask = self._segmenter.segment(image, label.voxels.shape)
         if name in self._scored_here:
             self._results[name] = self._score(name, image, mask, label.voxels, label.grid.spacing)
         self._bar.update(engine.state.iteration)

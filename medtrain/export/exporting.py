@@ -2,8 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from medtrain import console
@@ -12,7 +11,8 @@ from medtrain.engine.trained import open_runs
 from medtrain.errors import UserError
 from medtrain.export.bundle import bundle_files
 from medtrain.export.onnx_model import onnx_files
-from medtrain.files import PARTIAL_SUFFIX, atomic_write
+from medtrain.files import PARTIAL_SUFFIX, atomic_write, writing_out
+from medtrain.rundir import RunDir
 
 _FILES_OF = {"bundle": bundle_files, "onnx": onnx_files}
 
@@ -21,22 +21,22 @@ def export(
     run: Path, out: Path, format: str, *, fold: int | None = None, weights: str = "final", trust_code: bool = False
 ) -> None:
     """The options are those of `medtrain export`."""
-    with _writing_to(out):
+    with writing_out(out):
         _require_vacant(out)
     runs = open_runs(run if fold is None else _fold_folder(run, fold), weights, trust_code)
     files = _FILES_OF[format](runs)
-    with _writing_to(out):
+    with writing_out(out):
         _write_folder(out.resolve(), files)
     console.say(f"Exported {counted(len(runs), 'network')} to {out}.")
 
 
 def _fold_folder(run: Path, fold: int) -> Path:
-    folder = run / f"fold-{fold}"
-    if not folder.is_dir():
-        folds = sorted(path.name for path in run.glob("fold-[0-9]*/"))
-        mend = f"It has {some(folds)}." if folds else "--fold is for the folder of a cross-validation."
-        raise UserError(f"{run} has no {folder.name}. {mend}")
-    return folder
+    folds = RunDir(run).folds()
+    if fold not in folds:
+        names = [each.path.name for each in folds.values()]
+        mend = f"It has {some(names)}." if names else "--fold is for the folder of a cross-validation."
+        raise UserError(f"{run} has no fold-{fold}. {mend}")
+    return folds[fold].path
 
 
 def _require_vacant(out: Path) -> None:
@@ -57,11 +57,3 @@ def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def _writing_to(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out folder.") from None

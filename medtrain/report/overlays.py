@@ -94,4 +94,4 @@ def _segment(trained: TrainedRun, image: np.ndarray, shape: tuple[int, ...]) -> 
     device, settings = torch.device("cuda" if torch.cuda.is_available() else "cpu"), trained.config.validation
     network, dtype = trained.load_network(device), inference_dtype(trained.config.trainer.precision, device)
     segmenter = Segmenter(network, trained.plan, device, settings.overlap, settings.window_batch, autocast_dtype=dtype)
-    return segmenter.segment(image, shape).mask
+    return segmenter.segment(image, shape)

@@ -2,8 +2,7 @@
 
 import base64
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -11,8 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import medtrain
 from medtrain import console
 from medtrain.data.findings import counted
-from medtrain.errors import UserError
-from medtrain.files import write_text
+from medtrain.files import write_text, writing_out
 from medtrain.report.charts import learning_charts, spread_chart
 from medtrain.report.colours import colour
 from medtrain.report.comparison import compare_all, differing_settings
@@ -25,7 +23,7 @@ def write_report(
     folders: Sequence[Path], out: Path, *, images: bool = True, data_root: Path | None = None, trust_code: bool = False
 ) -> None:
     studies = read_studies(folders)
-    with _writing_to(out):
+    with writing_out(out):
         # Before the predictions, which can take long.
         out.parent.mkdir(parents=True, exist_ok=True)
     galleries = {study: make_gallery(study, data_root, trust_code) for study in studies if images and study.scores}
@@ -33,16 +31,8 @@ def write_report(
         for obstacle in gallery.obstacles:
             console.warn(f"Overlays of {study.name} are left out. {obstacle}")
     page = _render(studies, galleries, images)
-    with _writing_to(out):
+    with writing_out(out):
         write_text(out, page)
-
-
-@contextmanager
-def _writing_to(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Give --out a file in a writable folder.") from None
 
 
 def _render(studies: Sequence[Study], galleries: dict[Study, Gallery], images: bool) -> str:

@@ -1,7 +1,6 @@
 """What the folders given to `medtrain report` hold. Nothing in them is executed or resolved."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -105,10 +104,8 @@ def _read_study(name: str, path: Path) -> Study:
         raise UserError(f"There is no run folder {path}. Give a folder that `medtrain train` or `crossval` wrote.")
     folder = RunDir(path)
     summary = folder.read_summary() or {}
-    fold_paths = [entry for entry in path.glob("fold-*/") if re.fullmatch("fold-[0-9]+", entry.name)]
-    if fold_paths or "folds" in summary:
-        fold_paths.sort(key=lambda entry: int(entry.name.removeprefix("fold-")))
-        return _crossval(name, folder, summary, [_read_run(RunDir(entry)) for entry in fold_paths])
+    if (folds := folder.folds()) or "folds" in summary:
+        return _crossval(name, folder, summary, [_read_run(fold) for fold in folds.values()])
     if "evaluation" in summary:
         return Study(name, path, COMPLETED, False, [], _read_scores(folder))
     if not summary and not folder.plan.exists():

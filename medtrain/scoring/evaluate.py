@@ -1,8 +1,8 @@
 """Score stored masks against stored labels, and write `cases.csv` and `summary.json`."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ from medtrain import console
 from medtrain.data.declarations import discovered_labels
 from medtrain.data.findings import Findings, some
 from medtrain.data.labels import LabelSet
-from medtrain.data.nifti import ReadOptions, Volume, read_label
+from medtrain.data.nifti import ReadOptions, Volume, read_grid, read_label
 from medtrain.errors import UserError
-from medtrain.files import read_json, write_json
+from medtrain.files import read_json, write_json, writing_out
 from medtrain.scoring.label_names import find_labels
 from medtrain.scoring.metrics import Score, distinct_values, score_case
 from medtrain.scoring.pairing import Pair, Selection, pair_cases
@@ -35,11 +35,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Write both files into `out` and return the summary, or raise one `UserError` that lists every fault."""
     findings = Findings()
-    with _writing_to(out):
+    with writing_out(out):
         _require_replaceable(out)
     pairing = pair_cases(predictions, labels, selection, findings)
     declared, source = find_labels(names, labels)
-    with _writing_to(out):
+    with writing_out(out):
         # Before the scoring, which can take long.
         out.mkdir(parents=True, exist_ok=True)
 
@@ -62,18 +62,10 @@ def evaluate(
         "unlabelled": pairing.unlabelled,
     }
     summary = {"format": FORMAT, **summarize(scores), "evaluation": record}
-    with _writing_to(out):
+    with writing_out(out):
         write_cases(out / "cases.csv", scores)
         write_json(out / "summary.json", summary)
     return summary
-
-
-@contextmanager
-def _writing_to(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Give --out a writable folder.") from None
 
 
 def _require_replaceable(out: Path) -> None:
@@ -118,10 +110,16 @@ def _score_pairs(
 
 def _read_pair(pair: Pair, options: ReadOptions, findings: Findings) -> list[Volume]:
     """The label and then the prediction, less any that cannot be read."""
+    grid = None
+    # A label often lacks its scan's unit, which the prediction has kept.
+    with suppress(UserError):
+        if (predicted := read_grid(pair.prediction, options)).has_unusual_unit:
+            grid = predicted
     volumes: list[Volume] = []
     for path in (pair.label, pair.prediction):
         with findings.collecting():
-            volumes.append(read_label(path, options, on=volumes[0].grid if volumes else None))
+            volumes.append(read_label(path, options, on=grid))
+            grid = volumes[-1].grid
             findings.warnings += volumes[-1].notes
     return volumes
 

@@ -9,13 +9,12 @@ import numpy as np
 from scipy import ndimage
 
 from medtrain import heartbeat
+from medtrain.data.grid import enclosing
 from medtrain.data.labels import LabelSet
 from medtrain.scoring.surfaces import compare_surfaces
 
 CHUNK_VOXELS = 2**18
 """Searching and counting take eight bytes per voxel, so a volume goes through them in pieces."""
-
-Box = tuple[slice, ...]
 
 
 class Outcome(StrEnum):
@@ -70,7 +69,7 @@ def score_case(
         classes = np.searchsorted(values, np.unique(members)) + 1
         score = _score_overlap(name, label, confusion, classes, voxel_ml=math.prod(spacing) / 1000)
         if surfaces and score.outcome is Outcome.FOUND:
-            box = _enclose([of_volume[index - 1] for of_volume in boxes for index in classes])
+            box = enclosing([of_volume[index - 1] for of_volume in boxes for index in classes])
             masks = _select(predicted[box], classes), _select(expected[box], classes)
             hd95_mm, surface_dice = compare_surfaces(*masks, spacing, tolerance)
             score = replace(score, hd95_mm=hd95_mm, surface_dice=surface_dice)
@@ -140,11 +139,6 @@ def _score_overlap(case: str, label: str, confusion: np.ndarray, classes: np.nda
         reference_ml=expected * voxel_ml,
         predicted_ml=predicted * voxel_ml,
     )
-
-
-def _enclose(boxes: list[Box | None]) -> Box:
-    axes = zip(*filter(None, boxes), strict=True)
-    return tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
 
 
 def _select(volume: np.ndarray, classes: np.ndarray) -> np.ndarray:

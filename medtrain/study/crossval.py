@@ -62,7 +62,7 @@ def _require_disjoint_folds(dataset: Dataset, config: Config) -> None:
 
 def _refuse_surplus_folds(folder: StudyDir, dataset: Dataset) -> None:
     """`predict` averages every fold that it finds."""
-    if surplus := [f"fold-{number}" for number in folder.fold_numbers() if number >= len(dataset.splits)]:
+    if surplus := [f"fold-{number}" for number in folder.folds() if number >= len(dataset.splits)]:
         raise UserError(
             f"{folder.path} holds {some(surplus)}, but the split now has {counted(len(dataset.splits), 'fold')}. "
             "Go back to the earlier split, or choose another run.dir."

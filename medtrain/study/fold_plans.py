@@ -8,6 +8,7 @@ from medtrain import console
 from medtrain.config.schema import Config
 from medtrain.data.cache import CaseCache, cache_root
 from medtrain.data.dataset import Dataset, Split
+from medtrain.data.grid import by
 from medtrain.data.nifti import ReadOptions
 from medtrain.data.plan import Plan
 from medtrain.distributed.launch import launch
@@ -53,8 +54,7 @@ def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -
     for number, run in enumerate(runs):
         own = replace(config, data=replace(data, fold=number)).in_folder(str(run.path))
         folds.append(Fold(own, run, _is_finished(run, own, dataset)))
-    spacing, patch = ("×".join(f"{size:.4g}" for size in sizes) for sizes in (plan.spacing, plan.patch_size))
-    console.say(f"Every fold trains on patches of {patch} at {spacing} mm.")
+    console.say(f"Every fold trains on patches of {by(plan.patch_size)} at {by(plan.spacing)} mm.")
     return folds
 
 
@@ -69,8 +69,4 @@ def _plan_for_all(config: Config, dataset: Dataset, world: World) -> Plan:
 
 def _is_finished(run: RunDir, config: Config, dataset: Dataset) -> bool:
     _, checkpoint = find_resume_point(run, config, dataset)
-    summary = run.read_summary() or {}
-    if checkpoint is None or "extended_from" in checkpoint:
-        return False
-    is_at_its_end = summary.get("status") == "completed" and summary.get("step") == checkpoint["step"]
-    return is_at_its_end and run.model.exists() and run.cases.exists()
+    return checkpoint is not None and "extended_from" not in checkpoint and run.is_completed_at(checkpoint["step"])

@@ -1,7 +1,6 @@
 """The folder that holds a study's runs."""
 
 import os
-import re
 from pathlib import Path
 
 from medtrain.distributed.placement import placement_from
@@ -11,13 +10,6 @@ from medtrain.rundir import RunDir
 
 class StudyDir(RunDir):
     """It has a run folder's lock and tables, and run folders in place of a plan and weights."""
-
-    def fold(self, number: int) -> RunDir:
-        return RunDir(self.path / f"fold-{number}")
-
-    def fold_numbers(self) -> list[int]:
-        names = (re.fullmatch("fold-([0-9]+)", entry.name) for entry in self.path.glob("fold-*/"))
-        return sorted(int(name[1]) for name in names if name)
 
     @property
     def jobs(self) -> Path:
@@ -30,7 +22,7 @@ class StudyDir(RunDir):
     def _refuse_foreign_files(self) -> None:
         if self.plan.exists():
             raise UserError(f"{self.path} holds a single run. Choose another run.dir.")
-        if not self.fold_numbers():
+        if not self.folds():
             super()._refuse_foreign_files()
 
 

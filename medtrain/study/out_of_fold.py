@@ -51,6 +51,7 @@ def record_results(
             scores.sort(key=lambda score: score.case)
             write_cases(folder.cases, scores)
             summary |= summarize(scores)
+            summary["surface_tolerance_mm"] = (folder.fold(0).read_summary() or {}).get("surface_tolerance_mm")
         folder.write_summary(summary)
     return summary
 

@@ -83,6 +83,7 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
         ("data.patch_size=[8,8]", "needs 3 values"),
         ("data.root=", "data.root is empty"),
         ("data.root=/no/such/folder", "/no/such/folder"),
+        ("+config=", "names no preset or file"),
         ("+config=smok", "no preset 'smok'. Did you mean 'smoke'"),
         ("+config=missing.yaml", "no file .*missing.yaml"),
         ("model=unt", "Did you mean 'unet'"),

@@ -68,7 +68,7 @@ def test_a_ball_comes_back_where_it_was(spacing, target, centre):
     classes = preprocess_label(label, spacing, plan)
     assert np.mean(classes == (image[0] > 0.5)) > 0.97
 
-    mask = Segmenter(Threshold(), plan, "cpu").segment(image, label.shape).mask
+    mask = Segmenter(Threshold(), plan, "cpu").segment(image, label.shape)
     # A shift of half a voxel would be at least a quarter of a millimetre.
     assert np.abs(depth[mask != label]).max(initial=0) < 0.25
 

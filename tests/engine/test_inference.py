@@ -35,8 +35,9 @@ class Calling(torch.nn.Module):
 
 
 def probabilities(network, plan, image, shape=None, **options):
-    segmenter = Segmenter(network, plan, "cpu", **options)
-    return segmenter.segment(image, shape or image.shape[1:], probabilities=True).probabilities
+    kept = np.empty((plan.out_channels, *(shape or image.shape[1:])), np.float32)
+    inference.segment_together([Segmenter(network, plan, "cpu", **options)], [image], kept.shape[1:], kept)
+    return kept
 
 
 @seeded
@@ -74,9 +75,10 @@ def test_streamed_equals_whole(grid, shape, classes, piece_bytes, strips, window
     segmenter.slab_bytes = whole[:, :8].nbytes // strips
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "PIECE_BYTES", piece_bytes)
-        streamed = segmenter.segment(image, shape, probabilities=True)
-    np.testing.assert_allclose(streamed.probabilities, expected, atol=1e-5)
-    np.testing.assert_array_equal(streamed.mask, np.array(plan.labels.values)[streamed.probabilities.argmax(0)])
+        streamed = np.empty(expected.shape, np.float32)
+        mask = inference.segment_together([segmenter], [image], shape, streamed)
+    np.testing.assert_allclose(streamed, expected, atol=1e-5)
+    np.testing.assert_array_equal(mask, np.array(plan.labels.values)[streamed.argmax(0)])
 
 
 def test_a_voxelwise_network_gives_what_it_gives_on_the_whole_volume():
@@ -88,9 +90,8 @@ def test_a_voxelwise_network_gives_what_it_gives_on_the_whole_volume():
 def test_regions_are_painted_in_order():
     network = Calling(lambda batch: torch.cat([batch - 0.5, batch - 1.5, batch - 2.5], dim=1))
     image = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)
-    result = Segmenter(network, small_plan(labels=REGIONS, activation="sigmoid"), "cpu").segment(image, (4, 1, 1))
-    assert result.mask.ravel().tolist() == [0, 1, 2, 4]
-    assert result.probabilities is None
+    mask = Segmenter(network, small_plan(labels=REGIONS, activation="sigmoid"), "cpu").segment(image, (4, 1, 1))
+    assert mask.ravel().tolist() == [0, 1, 2, 4]
 
 
 @pytest.mark.parametrize("mirror", [False, True])

@@ -18,6 +18,7 @@ from medtrain.config.schema import Config
 from medtrain.data.plan import Normalization
 from medtrain.engine import case_prediction
 from medtrain.engine.network import build_network
+from medtrain.engine.trained import open_runs
 from medtrain.engine.trust import reasons_to_distrust
 from medtrain.engine.weights import write_checkpoint
 from medtrain.rundir import RunDir
@@ -115,6 +116,38 @@ def test_channels_come_from_numbered_files_or_a_fourth_axis(tmp_path, out):
     with pytest.raises(UserError, match=r"lonely: .* has 1 channel, and the network takes 2 \(T1, T2\)"):
         predict(run, tmp_path / "in", out)
     np.testing.assert_array_equal(voxels(out / "apart.nii.gz"), voxels(out / "stacked.nii.gz"))
+
+
+def test_a_manifests_channels_go_by_name_and_its_labels_are_safe(tmp_path, out):
+    run = write_run(tmp_path / "run", replace(PLAN, channel_names=("T1", "T2"), normalization=PLAN.normalization * 2))
+    for seed, name in enumerate(["t1.nii", "t2.nii", "labels/p.nii.gz"]):
+        write_scan(tmp_path / name, seed)
+
+    def mask(columns, files, folder=out):
+        (tmp_path / "new.csv").write_text(f"case,label,{columns}\np,labels/p.nii.gz,{files}\n")
+        return voxels(predict(run, tmp_path / "new.csv", folder)["p"])
+
+    in_order = mask("image_t1,image_t2", "t1.nii,t2.nii")
+    np.testing.assert_array_equal(mask("image_t2,image_t1", "t2.nii,t1.nii"), in_order)
+    assert (mask("image_t1,image_t2", "t2.nii,t1.nii") != in_order).any()
+    with pytest.raises(UserError, match="the network takes T1, T2"):
+        mask("image_flair,image_t1", "t2.nii,t1.nii")
+    with pytest.raises(UserError, match="would overwrite the input"):
+        mask("image_t1,image_t2", "t1.nii,t2.nii", tmp_path / "labels")
+
+
+@pytest.mark.parametrize(("strength", "axes"), [(0, 0), (0.3, 1), (1, 2)])
+def test_only_axes_that_training_mirrored_are_mirrored(tmp_path, strength, axes):
+    allowed = ["left-right", "inferior-superior"]
+    run = write_run(tmp_path / "run", replace(PLAN, mirror_axes=tuple(allowed)))
+    edit_config(run, transforms={"_target_": "medtrain.Augment", "strength": strength, "mirror_axes": allowed})
+    assert list(open_runs(run)[0].plan.mirror_axes) == allowed[:axes]
+
+
+def test_a_copy_of_a_fold_stays_out_of_the_ensemble(tmp_path):
+    for name in ("fold-0", "fold-0.bak", "fold-10", "fold-2"):
+        write_run(tmp_path / name)
+    assert [run.weights.parent.name for run in open_runs(tmp_path)] == ["fold-0", "fold-2", "fold-10"]
 
 
 def test_bad_files_are_reported_and_the_rest_are_written(run, scans, out, capsys):

@@ -4,14 +4,18 @@ import ast
 import math
 from statistics import fmean
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
 from jobs import assert_same_bits, component, history, summary, weights
 from monai.losses import DiceLoss
 from monai.networks.nets import UNet
+from nifti_files import AFFINE, make_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import medtrain
+from medtrain import cli
 from medtrain.engine.losses import IGNORED, Criterion, needs_whole_batch
 from medtrain.engine.weights import read_checkpoint
 from medtrain.scoring.table import read_cases
@@ -160,3 +164,17 @@ def test_a_mistake_is_refused_before_anything_is_written(train, tmp_path, mistak
     with pytest.raises(medtrain.UserError, match=message):
         train(*mistake.split())
     assert {path.name for path in (tmp_path / "run").iterdir()} <= {".lock"}
+
+
+def test_a_label_without_its_scans_unit_is_scored_in_millimetres(train, tmp_path):
+    root = make_folders(tmp_path / "data")
+    for path in root.glob("*Tr/*"):
+        volume = nib.Nifti1Image(np.asarray(nib.load(path).dataobj), np.diag([1e3, 1e3, 1e3, 1]) @ AFFINE)
+        volume.header.set_xyzt_units("micron" if path.parent.name == "imagesTr" else "unknown")
+        nib.save(volume, path)
+    run = train(f"data.root={root}", "data.folds=3", "trainer.max_steps=1")
+    medtrain.predict(run, root / "imagesTr", tmp_path / "masks")
+    assert cli.run(["evaluate", f"{tmp_path}/masks", f"{root}/labelsTr", "--out", f"{tmp_path}/scores"]) == 0
+    for folder in (run, tmp_path / "scores"):
+        volumes = [score.reference_ml for score in read_cases(folder / "cases.csv")]
+        assert volumes == pytest.approx([6 * 0.7 * 1.5 * 3 / 1000] * len(volumes))

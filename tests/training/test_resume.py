@@ -66,7 +66,8 @@ def test_a_handler_attached_from_python_keeps_its_state(train, tmp_path):
                 handler.attach(engines.trainer)
             return engines.run()
 
-    assert run(plugins.Fault("SIGUSR1", tmp_path / "struck", on_rank=0, step=5))["status"] == "interrupted"
+    with pytest.raises(medtrain.Interrupted, match="saved at step 5"):
+        run(plugins.Fault("SIGUSR1", tmp_path / "struck", on_rank=0, step=5))
     assert_same_bits(run()["run_dir"], train(*component("handlers.tally", "Tally")))
 
 
@@ -135,6 +136,16 @@ def test_raising_max_steps_extends_the_run(train, capsys):
     assert "Extending the run from 12 to 18 steps. The schedule" in capsys.readouterr().out
     assert_same_bits(extended, train("scheduler=constant", "trainer.max_steps=18", name="straight"))
     assert [row["step"] for row in history(extended)] == list(range(1, 19))
+
+
+def test_a_half_extended_run_does_not_pass_for_finished(train, tmp_path):
+    earlier = weights(run := train())
+    fault = component("handlers.fault", "Fault", action="SIGTERM", marker=tmp_path / "struck", on_rank=0, step=14)
+    with pytest.raises(medtrain.Interrupted):
+        train("trainer.max_steps=18", *fault)
+    with pytest.raises(medtrain.UserError, match="has not finished"):
+        medtrain.predict(run, [], tmp_path / "masks")
+    torch.testing.assert_close(torch.load(run / "model-step-12.pt"), earlier, rtol=0, atol=0)
 
 
 def test_an_extension_lays_the_schedule_out_anew(train):

@@ -63,3 +63,13 @@ def test_augmentation_moves_image_and_label_together_and_mirrors_only_where_allo
         results.append(sample)
     assert any(torch.equal(sample["label"], label.flip(3)) for sample in results)
     assert len({sample["image"].sum().item() for sample in results}) > 20
+
+
+def test_augmentation_keeps_what_an_earlier_transform_did():
+    source, augment = marked_source((1, 1, 1)), medtrain.Augment(strength=0.2)
+    image, label = source.cut()
+    for seed in range(10):
+        np.random.seed(seed)
+        sample = augment({"image": image + 100, "label": label / 3, "source": source})
+        assert sample["image"].median() > 50
+        assert sample["label"].unique().tolist() == [0, 1]
