@@ -3,7 +3,7 @@ defaults:
   - model: planned
   - loss: dice_ce
   - objective: supervised
-  - optimizer: adamw
+  - optimizer: planned
   - scheduler: polynomial
   - transforms: planned
   - _self_

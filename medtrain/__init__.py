@@ -4,7 +4,20 @@ The names exported here are the whole public API, and the ones to use as a `_tar
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from medtrain.config.compose import load_config
+    from medtrain.config.schema import Config
+    from medtrain.data.augment import Augment
+    from medtrain.engine.losses import DiceCrossEntropy
+    from medtrain.engine.metrics import VoxelAccuracy
+    from medtrain.engine.muon import Muon
+    from medtrain.engine.objectives import Consistency, Supervised
+    from medtrain.engine.predict import predict
+    from medtrain.engine.schedules import CosineDecay, PolynomialDecay, StepDecay
+    from medtrain.engine.training import Engines, build_engines, train
+    from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
 
 __version__ = "0.1.0"
 
@@ -17,6 +30,7 @@ _EXPORTS = {
     "engine.losses": ["DiceCrossEntropy"],
     "engine.objectives": ["Supervised", "Consistency"],
     "engine.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay"],
+    "engine.muon": ["Muon"],
     "engine.metrics": ["VoxelAccuracy"],
     "data.augment": ["Augment"],
     "errors": ["MedtrainError", "UserError", "RunFailed", "Interrupted"],

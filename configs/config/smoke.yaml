@@ -1,6 +1,7 @@
 # A few seconds of work, to see that everything runs.
 defaults:
   - override /model: unet
+  - override /optimizer: adamw
   - override /transforms: full
 
 data:

@@ -98,7 +98,8 @@ def _supervised(
             with watchdog.reporting():
                 world = World(placement, device, watchdog)
                 # Not from OMP_NUM_THREADS, which torchrun sets and spawn does not: threads change the last bits.
-                torch.set_num_threads(settings.threads or world.cores)
+                # The same on all ranks, or an optimiser that multiplies matrices would let their weights drift apart.
+                torch.set_num_threads(min(world.gather(settings.threads or world.cores)))
                 yield world
                 world.barrier()
         except BaseException as error:

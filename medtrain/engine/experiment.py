@@ -93,6 +93,7 @@ def plan_variables(plan: Plan) -> dict[str, Any]:
         "downsampling": stored["strides"][1:],
         "deep_supervision": plan.features[0] >= _WIDE_NETWORK,
         "deep_heads": min(len(plan.strides) - 2, 3),
+        "optimizer": "torch.optim.AdamW" if plan.features[0] >= _WIDE_NETWORK else "medtrain.Muon",
         # Adam's best rate falls in step with the width of a network.
         "learning_rate": round(_RATE_TIMES_WIDTH / plan.features[0], 5),
     }
