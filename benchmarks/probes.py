@@ -41,6 +41,42 @@ class BareLoop:
         self.left_at = ended
 
 
+class FedAndBare:
+    """On a GPU: patches per second of the run's second half, and of a bare loop over its last batch."""
+
+    def __init__(self, path):
+        self.path, self.ends = Path(path), []
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.note)
+        engine.add_event_handler(Events.COMPLETED, self.report)
+
+    def note(self, engine):
+        self.ends.append(time.perf_counter())
+        self.batch = [engine.state.output[key] for key in ("image", "label")]
+        if len(self.ends) == 2:
+            torch.cuda.reset_peak_memory_stats()  # cuDNN's tuning takes whatever memory is free.
+
+    def report(self, engine):
+        learner, timed = engine._process_function.gradients.learner, self.ends[len(self.ends) // 2 :]
+        gigabytes = torch.cuda.max_memory_allocated() / 1e9
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in timed:
+            engine.optimizer.zero_grad()
+            learner(*self.batch)[0].backward()
+            engine.optimizer.step()
+        torch.cuda.synchronize()
+        size = len(self.batch[0])
+        figures = {
+            "patches/s": size * (len(timed) - 1) / (timed[-1] - timed[0]),
+            "bare patches/s": size * len(timed) / (time.perf_counter() - started),
+            "peak GB": gigabytes,
+            "gradient MB": sum(weight.nbytes for weight in learner.trainable()) / 1e6,
+        }
+        self.path.write_text(json.dumps({name: round(figure, 1) for name, figure in figures.items()}))
+
+
 class Guards:
     """The guards' share of a step. It is below the noise of two whole runs, so each guard is timed by itself."""
 

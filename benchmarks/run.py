@@ -1,6 +1,6 @@
-"""Runs medtrain and stock MONAI scripts in turn on the CPU, and prints ratios with their spread.
+"""Runs medtrain and stock MONAI scripts in turn, and prints ratios with their spread.
 
-python benchmarks/run.py [BENCHMARK ...] --data FOLDER
+python benchmarks/run.py [BENCHMARK ...] --data FOLDER [--device cuda]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -17,6 +18,10 @@ HERE = Path(__file__).resolve().parent
 SMALL = ["+config=demo", "validation.every_steps=0"]
 # Validation is no part of these timings, so it gets one case and the fewest windows.
 UNET128 = ["+config=unet128", "data.folds=20", "validation.overlap=0"]
+LARGEST = [
+    *("data.synthetic={cases:6,size:160,channels:1}", "data.patch_size=[128,128,128]", "transforms=full"),
+    *("trainer.batch_size=2", "trainer.max_steps=100", "validation.every_steps=0"),
+]
 # As in the stock script, the imports are not timed.
 TIMED_PREDICT = """
 import sys, time
@@ -27,12 +32,43 @@ print(time.perf_counter() - started)
 """
 
 
+@dataclass(frozen=True)
+class Scale:
+    """What runs on one kind of device, and for how long."""
+
+    benchmarks: tuple[str, ...]
+    untimed_steps: int
+    unet128_steps: int
+    stock_seconds: tuple[int, ...]
+    budgets: tuple[str, ...]
+
+
+SCALES = {
+    "cpu": Scale(
+        benchmarks=("unet128", "overhead", "guards", "scaling", "exact", "predict", "dice"),
+        untimed_steps=1,
+        unet128_steps=4,
+        stock_seconds=(15, 30, 60, 120, 200, 300),
+        budgets=("30s", "5m"),
+    ),
+    "cuda": Scale(
+        benchmarks=("unet128", "planned", "predict", "dice"),
+        untimed_steps=10,
+        unet128_steps=40,
+        stock_seconds=(5, 10, 20, 30),
+        budgets=("30s",),
+    ),
+}
+
+
 class Bench:
     def __init__(self, options, scratch):
         self.options, self.scratch, self.numbers = options, Path(scratch), count()
+        self.scale, self.on_gpu = SCALES[options.device], options.device == "cuda"
 
     def python(self, *arguments):
-        environment = os.environ | {"PYTHONPATH": str(HERE), "CUDA_VISIBLE_DEVICES": ""}
+        one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        environment = os.environ | {"PYTHONPATH": str(HERE), "CUDA_VISIBLE_DEVICES": one_gpu if self.on_gpu else ""}
         done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stdout + done.stderr)
@@ -43,13 +79,14 @@ class Bench:
 
     def train(self, *settings):
         run = self.scratch / f"run-{next(self.numbers)}"
-        self.python("-m", "medtrain", "train", f"run.dir={run}", *settings)
+        self.python("-m", "medtrain", "train", f"run.dir={run}", f"launch.device={self.options.device}", *settings)
         return run
 
     def speed(self, *settings):
-        """Patches per second, without the first step."""
+        """Patches per second, once the run has warmed up."""
         records = map(json.loads, (self.train(*settings) / "logs" / "metrics.jsonl").read_text().splitlines())
-        return statistics.harmonic_mean([each["patches_per_second"] for each in records if "loss" in each][1:])
+        speeds = [each["patches_per_second"] for each in records if "loss" in each]
+        return statistics.harmonic_mean(speeds[self.scale.untimed_steps :])
 
     def probe(self, name, *settings):
         run = self.train(
@@ -66,23 +103,24 @@ class Bench:
         from medtrain.data.synthetic import ensure_dataset
         from medtrain.engine.numerics import cpu_has_bfloat16
 
-        precisions = ["fp32", "bf16"] if cpu_has_bfloat16() else ["fp32"]
-        data = load_config("unet128").data
+        precisions = ["bf16"] if self.on_gpu else ["fp32", "bf16"] if cpu_has_bfloat16() else ["fp32"]
+        data, steps = load_config("unet128").data, self.scale.unet128_steps
         root = ensure_dataset(cache_root(data), data.synthetic)
         rounds = [
             {
-                precision: self.speed(*UNET128, "trainer.max_steps=4", f"trainer.precision={precision}")
+                precision: self.speed(*UNET128, f"trainer.max_steps={steps}", f"trainer.precision={precision}")
                 for precision in precisions
             }
-            | {"stock": self.stock("unet128", root, 4)}
+            | {"stock": self.stock("unet128", root, steps, self.scale.untimed_steps)}
             for _ in range(self.options.rounds)
         ]
         for precision in precisions:
-            show_pairs(
-                f"unet128, medtrain {precision} / stock fp32",
-                "patches/s",
-                [(each[precision], each["stock"]) for each in rounds],
-            )
+            pairs = [(each[precision], each["stock"]) for each in rounds]
+            show_pairs(f"unet128, medtrain {precision} / stock", "patches/s", pairs)
+
+    def planned(self):
+        """The largest recipe, fully augmented, beside the same step on a batch that is already on the GPU."""
+        print("largest recipe:", self.probe("FedAndBare", *LARGEST), flush=True)
 
     def overhead(self):
         large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=7"]
@@ -124,10 +162,10 @@ class Bench:
 
     def dice(self):
         root, split = self.options.data / "Task04_Hippocampus", self.options.data / "hippocampus_split.json"
-        stock = self.stock("hippocampus", root, split, 15, 30, 60, 120, 200, 300)
+        stock = self.stock("hippocampus", root, split, *self.scale.stock_seconds)
         print("stock:", ", ".join(f"{point['dice']:.4f} after {point['seconds']:.0f} s" for point in stock), flush=True)
         ours = {}
-        for budget in ("30s", "5m"):
+        for budget in self.scale.budgets:
             for seed in range(self.options.rounds):
                 run = self.train(f"data.root={root}", f"data.split={split}", f"trainer.budget={budget}", f"seed={seed}")
                 summary = json.loads((run / "summary.json").read_text())
@@ -170,15 +208,17 @@ def plot(stock, ours, path):
 
 
 if __name__ == "__main__":
-    names = ["unet128", "overhead", "guards", "scaling", "exact", "predict", "dice"]
+    choices = "; ".join(f"for {device}, any of {', '.join(scale.benchmarks)}" for device, scale in SCALES.items())
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(names)}; default: all")
+    parser.add_argument("benchmarks", nargs="*", help=f"{choices}; default: all")
+    parser.add_argument("--device", choices=SCALES, default="cpu")
     parser.add_argument("--data", type=Path, help="the folder of real scans that predict and dice need")
     parser.add_argument("--rounds", type=int, default=3, help="pairs of runs per ratio, and seeds per budget")
     parser.add_argument("--plot", type=Path, default=Path("dice-against-time.png"), help="where dice draws its figure")
     arguments = parser.parse_args()
+    names = SCALES[arguments.device].benchmarks
     if unknown := set(arguments.benchmarks) - set(names):
-        parser.error(f"there is no benchmark {', '.join(unknown)}")
+        parser.error(f"there is no benchmark {', '.join(unknown)} for {arguments.device}")
     arguments.data = arguments.data and arguments.data.resolve()
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.benchmarks or names:

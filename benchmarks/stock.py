@@ -20,18 +20,27 @@ from monai.networks.nets import UNet
 from monai.utils import set_determinism
 
 BOTH = ["image", "label"]
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# On a GPU the scripts get the usual aids: loader workers, cuDNN's tuning and mixed precision.
+LOADING = {"num_workers": 8, "pin_memory": True, "persistent_workers": True} if ON_GPU else {}
+torch.backends.cudnn.benchmark = True
+
+
+def mixed_precision():
+    return torch.autocast("cuda", torch.bfloat16, enabled=ON_GPU)
 
 
 def unet(in_channels, out_channels):
-    return UNet(3, in_channels, out_channels, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+    return UNet(3, in_channels, out_channels, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2).to(DEVICE)
 
 
 def pair(root, name):
     return {"image": f"{root}/imagesTr/{name}", "label": f"{root}/labelsTr/{name}"}
 
 
-def unet128(root, steps):
-    """The `unet128` preset's work. The first step is left out of the timing."""
+def unet128(root, steps, untimed):
+    """Patches per second of the `unet128` preset's work, after the first `untimed` steps."""
     prepare = t.Compose(
         [
             t.LoadImaged(BOTH, ensure_channel_first=True),
@@ -44,20 +53,22 @@ def unet128(root, steps):
     tidy = [t.Activationsd("pred", sigmoid=True), t.AsDiscreted("pred", threshold=0.5)]
     network = unet(1, 1)
     trainer = SupervisedTrainer(
-        "cpu",
+        DEVICE,
         max_epochs=1,
         epoch_length=int(steps),
-        train_data_loader=DataLoader(cases, batch_size=2, shuffle=True),
+        train_data_loader=DataLoader(cases, batch_size=2, shuffle=True, **LOADING),
         network=network,
         optimizer=torch.optim.Adam(network.parameters(), 1e-3),
         loss_function=DiceLoss(sigmoid=True),
         postprocessing=t.Compose([*tidy, t.KeepLargestConnectedComponentd("pred", applied_labels=[1])]),
         key_train_metric={"accuracy": Accuracy(output_transform=from_engine(["pred", "label"]))},
+        amp=ON_GPU,
     )
     ends = []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: ends.append(time.perf_counter()))
     trainer.run()
-    return 8 * (len(ends) - 1) / (ends[-1] - ends[0])
+    timed = ends[int(untimed) - 1 :]
+    return 8 * (len(timed) - 1) / (timed[-1] - timed[0])
 
 
 def hippocampus(root, split_file, *moments):
@@ -71,15 +82,15 @@ def hippocampus(root, split_file, *moments):
         for side, steps in [("train", [*load, crop]), ("val", load)]
     )
     network, loss = unet(1, 3), DiceLoss(softmax=True, to_onehot_y=True)
-    optimizer, loader = torch.optim.Adam(network.parameters(), 1e-3), DataLoader(train, batch_size=8, shuffle=True)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    loader = DataLoader(train, batch_size=8, shuffle=True, **LOADING)
 
     @torch.no_grad()
     def score():
         dice = DiceMetric(include_background=False)
         for case in val:
-            logits = sliding_window_inference(
-                case["image"][None], patch, 8, network.eval(), overlap=0.5, mode="gaussian"
-            )
+            image = case["image"][None].to(DEVICE)
+            logits = sliding_window_inference(image, patch, 8, network.eval(), overlap=0.5, mode="gaussian").cpu()
             dice(one_hot(logits.argmax(1, keepdim=True), 3), one_hot(case["label"][None], 3))
         network.train()
         return dice.aggregate().item()
@@ -89,7 +100,9 @@ def hippocampus(root, split_file, *moments):
         started = time.perf_counter()
         for batch in loader:
             optimizer.zero_grad()
-            loss(network(batch["image"]), batch["label"]).backward()
+            with mixed_precision():
+                value = loss(network(batch["image"].to(DEVICE)), batch["label"].to(DEVICE))
+            value.backward()
             optimizer.step()
             spent += time.perf_counter() - started
             if due and spent >= due[0]:
@@ -116,7 +129,9 @@ def predict(run, out, *channels):
         ]
     )
     case = prepare({"image": list(channels)})
-    logits = sliding_window_inference(case["image"][None], plan["patch_size"], 2, network, overlap=0.5, mode="gaussian")
+    with mixed_precision():
+        image = case["image"][None].to(DEVICE)
+        logits = sliding_window_inference(image, plan["patch_size"], 2, network, overlap=0.5, mode="gaussian").float()
     finish = [
         t.Activationsd("pred", softmax=True),
         t.Invertd("pred", prepare, "image", nearest_interp=False),
