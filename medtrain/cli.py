@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from medtrain import __version__, console
 from medtrain.config.catalog import overview
-from medtrain.errors import MedtrainError, UserError, suggest
+from medtrain.errors import Interrupted, MedtrainError, UserError, suggest
 
 COMMANDS = {
     "train": "Train a network, or resume a run.",
@@ -49,7 +49,7 @@ def run(argv: Sequence[str]) -> int:
     try:
         return _dispatch(argv)
     except MedtrainError as error:
-        _let_first_rank_speak()
+        _let_first_rank_speak(error)
         console.report_error(str(error))
         return error.exit_code
     except Exception:
@@ -87,9 +87,10 @@ def _main_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _let_first_rank_speak() -> None:
-    """Under torchrun all ranks find the same mistake, and the first to exit gets the others killed."""
-    if os.environ.get("LOCAL_RANK", "0") != "0" and not console.error_is_claimed():
+def _let_first_rank_speak(error: MedtrainError) -> None:
+    """Under torchrun all ranks meet the same mistake or signal, and the first to exit gets the others killed."""
+    is_left_to_first = isinstance(error, Interrupted) or not console.error_is_claimed()
+    if os.environ.get("LOCAL_RANK", "0") != "0" and is_left_to_first:
         time.sleep(5)
 
 

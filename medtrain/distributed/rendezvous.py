@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import ignite.distributed as idist
@@ -135,6 +136,8 @@ def adopt(placement: Placement, device: torch.device) -> dist.Store:
 
 def _tell_ignite(placement: Placement) -> None:
     """Left alone, ignite finds the group later, with a collective that a rank-0-only handler would enter alone."""
+    # A task that sees only its own GPU rightly uses device 0.
+    warnings.filterwarnings("ignore", message="Current device index is less than current local rank")
     # ignite would take the local rank from SLURM even where torchrun or the caller knows better.
     with environment_with({"SLURM_JOB_ID": None}):
         idist.set_local_rank(placement.local_rank)

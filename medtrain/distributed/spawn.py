@@ -1,20 +1,21 @@
 """Starting ranks on this machine with `idist.spawn`, and staying to supervise them."""
 
-import multiprocessing
 import os
 import pickle
-import re
 import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from multiprocessing.process import BaseProcess
 from multiprocessing.util import register_after_fork
+from pathlib import Path
 from typing import Any, NoReturn
 
 import ignite.distributed as idist
 import torch.distributed as dist
+import torch.multiprocessing
+from torch.multiprocessing import ProcessContext
 
 from medtrain import console
 from medtrain.distributed import diagnosis
@@ -86,9 +87,8 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
     entry = _Rank(task, size, port, hidden)
     if start_method == "fork":
         register_after_fork(entry, _Rank.be_born)
-    strangers = set(multiprocessing.active_children())
     with SignalListener() as signals, environment_with(environment):
-        idist.spawn(
+        children = _start(
             backend,
             entry,
             args=(),
@@ -99,16 +99,14 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
             join=False,
             timeout=timedelta(seconds=stall_seconds + _START_SECONDS),
         )
-        # idist.spawn keeps the handles to itself. Children are numbered in the order they started.
-        children = set(multiprocessing.active_children()) - strangers
-        ranks = sorted(children, key=lambda child: int(re.split("[-:]", child.name)[-1]))
         try:
             store = dist.PrefixStore("medtrain", host_store(listener))
-            verdict = _supervise(ranks, Board(store, size), signals, stall_seconds)
+            verdict = _supervise(children, Board(store, size), signals, stall_seconds)
         finally:
-            for process in ranks:
+            for process, error_file in zip(children.processes, children.error_files, strict=True):
                 process.kill()
                 process.join()
+                Path(error_file).unlink(missing_ok=True)
     if verdict:
         raise verdict.as_error()
     if not store.check(["result"]):
@@ -116,7 +114,19 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
     return pickle.loads(store.get("result"))
 
 
-def _supervise(ranks: list[BaseProcess], board: Board, signals: SignalListener, stall_seconds: float) -> Verdict | None:
+def _start(*arguments: Any, **options: Any) -> ProcessContext:
+    """`idist.spawn`, but returning what it keeps to itself: the processes, and where each leaves its error."""
+    start_processes, started = torch.multiprocessing.start_processes, []
+    torch.multiprocessing.start_processes = lambda *given, **named: started.append(start_processes(*given, **named))
+    try:
+        idist.spawn(*arguments, **options)
+    finally:
+        torch.multiprocessing.start_processes = start_processes
+    return started[0]
+
+
+def _supervise(children: ProcessContext, board: Board, signals: SignalListener, stall_seconds: float) -> Verdict | None:
+    ranks = children.processes
     serials: list[int] = []
     give_up_at = time.monotonic() + stall_seconds + _START_SECONDS
     while not (verdict := board.verdict()):
@@ -134,7 +144,7 @@ def _supervise(ranks: list[BaseProcess], board: Board, signals: SignalListener, 
         elif any(exit_codes):
             # A death by signal has a negative code, and is the likelier cause of any other.
             code, rank = min((code, rank) for rank, code in enumerate(exit_codes) if code)
-            board.propose(_death(rank, code))
+            board.propose(_death(rank, code, Path(children.error_files[rank])))
         elif None not in exit_codes:
             return board.verdict()
         elif time.monotonic() > give_up_at:
@@ -147,7 +157,10 @@ def _supervise(ranks: list[BaseProcess], board: Board, signals: SignalListener, 
     return verdict
 
 
-def _death(rank: int, exit_code: int) -> Verdict:
+def _death(rank: int, exit_code: int, error_file: Path) -> Verdict:
+    # An error from before the rank's watchdog started, such as NCCL's at its first meeting.
+    with suppress(OSError, EOFError):
+        return Verdict(f"rank {rank} failed:\n{pickle.loads(error_file.read_bytes())}")
     if -exit_code in STOP_SIGNALS:
         return Verdict(f"Stopped by {signal_name(-exit_code)}.", 128 - exit_code)
     if exit_code > 0:

@@ -197,6 +197,22 @@ def test_a_script_exits_after_an_error_in_a_loader_worker(jobs):
     job.assert_all_gone()
 
 
+def test_a_failure_while_spawned_ranks_meet_is_shown(jobs):
+    script = jobs.folder / "busy.py"
+    script.write_text("""
+import torch.distributed
+from medtrain.cli import main
+
+def refuse(*_, **__):
+    raise RuntimeError("the device is busy")
+
+torch.distributed.init_process_group = refuse
+main()
+""")
+    job = jobs.start(sys.executable, script, "train", "launch.device=cpu", "launch.nproc=2", launcher="exec")
+    assert "RuntimeError: the device is busy" in job.wait(1).output
+
+
 def test_reading_a_stack_cannot_deadlock_the_interpreter(jobs):
     script = """
 import gc, threading, time
