@@ -20,7 +20,7 @@ SMALL = ["+config=demo", "validation.every_steps=0"]
 UNET128 = ["+config=unet128", "data.folds=20", "validation.overlap=0"]
 LARGEST = [
     *("data.synthetic={cases:6,size:160,channels:1}", "data.patch_size=[128,128,128]", "transforms=full"),
-    *("trainer.batch_size=2", "trainer.max_steps=100", "validation.every_steps=0"),
+    *("trainer.batch_size=2", "trainer.max_steps=150", "validation.every_steps=0"),
 ]
 # As in the stock script, the imports are not timed.
 TIMED_PREDICT = """
@@ -120,7 +120,8 @@ class Bench:
 
     def planned(self):
         """The largest recipe, fully augmented, beside the same step on a batch that is already on the GPU."""
-        print("largest recipe:", self.probe("FedAndBare", *LARGEST), flush=True)
+        for title, settings in [("tuned", []), ("torch's layers", ["trainer.channels_last=false"])]:
+            print(f"largest recipe, {title}:", self.probe("FedAndBare", *LARGEST, *settings), flush=True)
 
     def overhead(self):
         large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=7"]

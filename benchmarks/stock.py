@@ -23,7 +23,7 @@ BOTH = ["image", "label"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # On a GPU the scripts get the usual aids: loader workers, cuDNN's tuning and mixed precision.
-LOADING = {"num_workers": 8, "pin_memory": True, "persistent_workers": True} if ON_GPU else {}
+LOADING = {"num_workers": 12, "pin_memory": True, "persistent_workers": True} if ON_GPU else {}
 torch.backends.cudnn.benchmark = True
 
 

@@ -112,7 +112,7 @@ class Fault:
         raise ZeroDivisionError("planted fault")
 
     def all_reduce(self):
-        dist.all_reduce(torch.ones(1))  # stray all_reduce
+        dist.all_reduce(torch.ones(1, device=idist.device()))  # stray all_reduce
 
     def barrier(self):
         idist.barrier()  # stray barrier

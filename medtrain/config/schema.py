@@ -90,7 +90,7 @@ class DataConfig:
         free=True,
     )
     workers: int | None = setting(
-        None, "Loader processes per rank. Unset: none on a CPU, up to 8 beside a GPU.", least=0, free=True
+        None, "Loader processes per rank. Unset: none on a CPU, up to 12 beside a GPU.", least=0, free=True
     )
     spacing: list[float] | None = setting(None, "Voxel size to train at, in mm. Unset: planned.", above=0, length=3)
     normalization: str | None = setting(

@@ -10,7 +10,7 @@ from medtrain.distributed.wrapping import step_loader
 from medtrain.engine.gradients import Gradients, Moment
 from medtrain.errors import RunFailed
 
-_MOST_WORKERS = 8
+_MOST_WORKERS = 12
 
 
 def loader_workers(config: Config, world: World) -> int:

@@ -13,6 +13,7 @@ from medtrain.config.schema import Component
 from medtrain.data.plan import Plan
 from medtrain.engine.components import instantiate
 from medtrain.engine.cpu_kernels import use_cpu_kernels
+from medtrain.engine.gpu_kernels import use_gpu_kernels
 from medtrain.engine.weights import read_weights
 from medtrain.errors import UserError
 
@@ -31,8 +32,7 @@ def build_network(
         for weight in network.parameters():
             if weight.ndim == 5:
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last_3d)
-        if device.type == "cpu":
-            use_cpu_kernels(network)
+        (use_gpu_kernels if device.type == "cuda" else use_cpu_kernels)(network)
     return network.to(device)
 
 

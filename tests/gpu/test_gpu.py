@@ -1,14 +1,17 @@
-"""The GPU paths: `make test-gpu`. Those on several ranks need two GPUs."""
+"""The GPU paths on one rank: `make test-gpu`."""
+
+from copy import deepcopy
 
 import nibabel as nib
 import pytest
 import torch
 from jobs import assert_same_bits, component, history, summary, weights
 
+from medtrain.engine.gpu_kernels import use_gpu_kernels
+
 pytestmark = pytest.mark.gpu
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 CUDA = "launch.device=cuda"
-EXACT = [CUDA, "trainer.exact=true", "model.dropout=0.1"]
+EXACT = [CUDA, "trainer.exact=true"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -24,10 +27,33 @@ def test_the_demo_learns_and_predicts_as_on_the_cpu(jobs, precision):
     assert (on_gpu == on_cpu).mean() > 0.999
 
 
-def test_an_exact_run_resumes_to_the_same_bits(jobs):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model.dropout=0.1", "optimizer=muon"],
+        ["model.dropout=0.1", "trainer.precision=fp16"],
+        ["model=dynunet", "loss=dice_focal"],
+        ["model=segresnet", "loss=dice"],
+        ["model=planned", "data.patch_size=[64,64,32]", "trainer.batch_size=2"],
+    ],
+    ids=" ".join,
+)
+def test_an_exact_run_resumes_to_the_same_bits(jobs, settings):
     fault = component("handlers.fault", "Fault", action="SIGTERM", marker=jobs.folder / "struck", on_rank=0, step=5)
-    jobs.train("run", *EXACT, *fault).wait(143)
-    assert_same_bits(jobs.train("run", *EXACT).wait().run, jobs.train("straight", *EXACT).wait().run)
+    straight = jobs.train("straight", *EXACT, *settings)
+    jobs.train("run", *EXACT, *settings, *fault).wait(143)
+    assert_same_bits(jobs.train("run", *EXACT, *settings).wait().run, straight.wait().run)
+
+
+@pytest.mark.parametrize(("first", "then"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_resumes_on_the_other_device(jobs, first, then):
+    fault = component("handlers.fault", "Fault", action="SIGTERM", marker=jobs.folder / "struck", on_rank=0, step=5)
+    straight = jobs.train("straight", "trainer.precision=fp32", f"launch.device={first}")
+    jobs.train("run", "trainer.precision=fp32", f"launch.device={first}", *fault).wait(143)
+    run = jobs.train("run", "trainer.precision=fp32", f"launch.device={then}").wait().run
+    assert summary(run)["device"] == then
+    ours, theirs = ([record["loss"] for record in history(each)] for each in (run, straight.wait().run))
+    assert ours == pytest.approx(theirs, rel=2e-2)
 
 
 def test_a_compiled_step_gives_the_same_loss_and_bare_names(jobs):
@@ -39,24 +65,29 @@ def test_a_compiled_step_gives_the_same_loss_and_bare_names(jobs):
     assert weights(compiled).keys() == weights(plain).keys()
 
 
-@two_gpus
-@pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
-def test_exact_mode_over_nccl(jobs, launcher):
-    job = jobs.train("two", *EXACT, ranks=2, launcher=launcher).wait()
-    assert "(nccl)" in job.output
-    assert_same_bits(job.run, jobs.train("one", *EXACT).wait().run)
+def test_doctor_passes_a_sound_config(jobs):
+    assert "All checks passed" in jobs.train("run", CUDA, command="doctor").wait().output
 
 
-@two_gpus
-def test_batch_norm_and_batch_dice_over_nccl(jobs):
-    settings = [CUDA, "model.norm=batch", "loss.batch=true", "trainer.batch_size=5"]
-    assert "All checks passed" in jobs.train("run", *settings, command="doctor", ranks=2).wait().output
-
-
-@two_gpus
-@pytest.mark.parametrize(("action", "cause"), [("all_reduce", "rank 1 waits in all_reduce"), ("SIGKILL", "rank 1")])
-def test_no_hang_over_nccl(jobs, action, cause):
-    fault = component("handlers.fault", "Fault", action=action, marker=jobs.folder / "struck")
-    job = jobs.train("run", CUDA, *fault, ranks=2).wait(1)
-    assert cause in job.output.partition("medtrain: ")[2]
-    job.assert_all_gone()
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+def test_the_fast_instance_norm_agrees_with_torchs_in_float64(affine, dtype, tolerance):
+    torch.manual_seed(0)
+    stock = torch.nn.InstanceNorm3d(16, affine=affine, device="cuda")
+    for weight in stock.parameters():
+        torch.nn.init.normal_(weight)
+    use_gpu_kernels(fast := deepcopy(stock))
+    features, gradient = (
+        (torch.randn(2, 16, 64, 64, 64, device="cuda") * torch.rand(2, 16, 1, 1, 1, device="cuda") + 0.1).to(dtype)
+        for _ in range(2)
+    )
+    results = []
+    for layer, given in [
+        (fast, features.contiguous(memory_format=torch.channels_last_3d)),
+        (stock.double(), features.double()),
+    ]:
+        output = layer(given.requires_grad_())
+        results.append([output, *torch.autograd.grad(output, [given, *layer.parameters()], gradient.to(given.dtype))])
+    assert results[0][0].is_contiguous(memory_format=torch.channels_last_3d)
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
