@@ -36,7 +36,7 @@ class Muon(torch.optim.Optimizer):
             raise ValueError(f"betas must be two numbers from 0 to below 1, but is {betas}")
         super().__init__(params, {**numbers, "betas": tuple(betas)})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
