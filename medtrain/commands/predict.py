@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from medtrain.config.schema import DataConfig
+from medtrain.config.schema import DataConfig, LaunchConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per GPU, else one)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: %(default)s)")
     parser.add_argument("--threads", type=int, metavar="N", help="per process (default: the cores, divided)")
+    parser.add_argument(
+        "--stall-timeout",
+        default=LaunchConfig.stall_timeout,
+        metavar="TIME",
+        help="end the job after this long without progress (default: %(default)s)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

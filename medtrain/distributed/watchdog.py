@@ -215,7 +215,7 @@ class Watchdog:
         if quiet > self._stall_seconds:
             headline = (
                 f"No rank has made progress for {self._stall_seconds:g} s. "
-                "If the job is only slow, raise launch.stall_timeout."
+                "If the job is only slow, raise launch.stall_timeout, or predict's --stall-timeout."
             )
             return Verdict(self._stall(headline), author=rank)
         return None

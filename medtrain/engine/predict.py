@@ -9,6 +9,7 @@ from pathlib import Path
 
 from medtrain import console
 from medtrain.config.schema import LaunchConfig
+from medtrain.config.settings import seconds
 from medtrain.data.dataset import Case
 from medtrain.data.filenames import volume_files
 from medtrain.data.findings import counted
@@ -55,6 +56,7 @@ def predict(
     nproc: int | None = None,
     device: str = "auto",
     threads: int | None = None,
+    stall_timeout: str = LaunchConfig.stall_timeout,
     _fresh_process: bool = False,
 ) -> dict[str, Path]:
     """Write `out/<case>.nii.gz` for each scan in `inputs`, and return those paths by case.
@@ -69,6 +71,10 @@ def predict(
     _require_one_of("weights", weights, ("final", "best"))
     _require_one_of("affine", affine, ("qform", "sform"))
     _require_one_of("device", device, ("auto", "cpu", "cuda"))
+    try:
+        seconds(stall_timeout)
+    except ValueError as error:
+        raise UserError(f"--stall-timeout is not allowed: {error}") from None
 
     runs = open_runs(Path(run), weights, trust_code)
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
@@ -86,7 +92,8 @@ def predict(
         mirror,
         skip_existing,
     )
-    launch(partial(_predict_on_rank, job), LaunchConfig(nproc=nproc, device=device, threads=threads), _fresh_process)
+    settings = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
+    launch(partial(_predict_on_rank, job), settings, _fresh_process)
     return {case.name: outputs.mask(case) for case in cases}
 
 

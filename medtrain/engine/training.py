@@ -150,6 +150,9 @@ def default_folder(config: Config) -> str:
 
 def _write_description(run: RunDir, config: Config, experiment: Experiment, resumed: dict[str, Any] | None) -> None:
     with writing(run.path):
+        if not resumed:
+            # Left by a start that reached no checkpoint, perhaps with other settings than these.
+            run.best.unlink(missing_ok=True)
         if not resumed or "extended_from" in resumed or not (run.plan.exists() and run.config.exists()):
             experiment.plan.save(run.plan)
             # With no folder and no budget, so that the file repeats the run and does not resume or replan it.

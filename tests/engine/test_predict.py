@@ -259,9 +259,23 @@ def test_a_damaged_run_folder_gets_a_message(run, scans, out, damage, message):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("option", [{"overlap": 1.0}, {"overlap": float("nan")}, {"nproc": 0}, {"weights": "last"}])
+def test_a_stuck_case_ends_at_the_stall_timeout(run, scans, out, jobs):
+    stuck = "medtrain.engine.predict.CasePredictor.predict = lambda *_: time.sleep(600)"
+    program = [
+        sys.executable,
+        "-c",
+        f"import time, medtrain.engine.predict, medtrain.cli; {stuck}; medtrain.cli.main()",
+    ]
+    job = jobs.start(*program, "predict", run, scans, "--out", out, "--stall-timeout", "2s", launcher="exec")
+    assert "No rank has made progress for 2 s" in job.wait(1).output
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"overlap": 1.0}, {"overlap": float("nan")}, {"nproc": 0}, {"weights": "last"}, {"stall_timeout": "soon"}],
+)
 def test_an_option_out_of_range_is_refused(run, scans, out, option):
-    with pytest.raises(UserError, match=f"--{next(iter(option))} is"):
+    with pytest.raises(UserError, match=f"--{next(iter(option)).replace('_', '-')} is"):
         predict(run, scans, out, **option)
 
 

@@ -188,6 +188,14 @@ def test_nothing_is_overwritten_without_a_sound_checkpoint(train, interrupt, tmp
         train(name=".")
 
 
+def test_a_new_start_does_not_inherit_the_best_weights_of_one_that_left_no_checkpoint(interrupt):
+    run = interrupt(5, "validation.every_steps=2")
+    newest(run).unlink()
+    assert (run / "checkpoints" / "best.pt").exists()
+    interrupt(1, "seed=7")
+    assert not (run / "checkpoints" / "best.pt").exists()
+
+
 def test_a_checkpoint_of_a_later_format_is_refused_and_kept(train, interrupt):
     path = newest(interrupt(5))
     torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
