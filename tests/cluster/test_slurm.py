@@ -21,7 +21,8 @@ SlurmctldPort={controller_port}
 SlurmdPort={node_port}
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+# A requeued job waits until its old credential has expired, which takes two minutes by default.
+AuthInfo=socket={folder}/munge.socket,cred_expire=15
 CredType=cred/munge
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 StateSaveLocation={folder}
@@ -110,24 +111,22 @@ def test_the_example_survives_its_time_limit_and_a_requeue(jobs):
     log = jobs.folder / f"slurm-{number}.out"
 
     def await_line(text):
-        wait_until(lambda: log.exists() and text in log.read_text(), lambda: f"no {text!r} in:\n{log.read_text()}")
-
-    def start_again_now():
-        wait_until(lambda: ask("squeue", "-hj", number, "-o", "%T") == "PENDING", log.read_text)
-        ask("scontrol", "update", f"job={number}", "StartTime=now")
+        wait_until(
+            lambda: log.exists() and text in log.read_text(),
+            lambda: f"no {text!r} in:\n{log.read_text()}\n{ask('scontrol', 'show', 'job', number)}",
+        )
 
     # A preemption: SLURM sends SIGTERM and requeues the job itself.
     await_line("Step 1/")
     ask("scontrol", "requeue", number)
-    start_again_now()
     await_line("Resuming from step")
     # The time limit: SLURM looks at it only every half minute, so the run is held until the warning comes.
     (hold := only_run(jobs) / "hold").touch()
     ask("scontrol", "update", f"job={number}", "TimeLimit=2")
     await_line("Stopped by SIGUSR1 and saved")
     hold.unlink()
+    wait_until(lambda: ask("squeue", "-hj", number, "-o", "%T") == "PENDING", log.read_text)
     ask("scontrol", "update", f"job={number}", "TimeLimit=60")
-    start_again_now()
     await_line("Scores of the final weights")
 
     assert log.read_text().count("Resuming from step") == 2
