@@ -23,8 +23,7 @@ class BareLoop:
         self.path, self.ratios, self.left_at = Path(path), [], None
 
     def attach(self, engine):
-        self.network = deepcopy(engine.network)
-        self.optimizer = type(engine.optimizer)(self.network.parameters(), fused=True)
+        self.network, self.optimizer = deepcopy((engine.network, engine.optimizer))
         engine.add_event_handler(Events.ITERATION_COMPLETED, self.compare)
         engine.add_event_handler(Events.COMPLETED, lambda: self.path.write_text(json.dumps(self.ratios)))
 

@@ -124,7 +124,7 @@ class Bench:
             print(f"largest recipe, {title}:", self.probe("FedAndBare", *LARGEST, *settings), flush=True)
 
     def overhead(self):
-        large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=7"]
+        large = [*UNET128, "~metrics.accuracy", "trainer.max_steps=21"]
         for title, settings in [("unet128", large), ("demo", [*SMALL, "trainer.max_steps=100"])]:
             show(f"{title} step, medtrain / bare loop", self.probe("BareLoop", *settings))
 

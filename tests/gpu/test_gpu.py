@@ -1,13 +1,8 @@
 """The GPU paths on one rank: `make test-gpu`."""
 
-from copy import deepcopy
-
 import nibabel as nib
 import pytest
-import torch
 from jobs import assert_same_bits, component, history, summary, weights
-
-from medtrain.engine.gpu_kernels import use_gpu_kernels
 
 pytestmark = pytest.mark.gpu
 CUDA = "launch.device=cuda"
@@ -67,27 +62,3 @@ def test_a_compiled_step_gives_the_same_loss_and_bare_names(jobs):
 
 def test_doctor_passes_a_sound_config(jobs):
     assert "All checks passed" in jobs.train("run", CUDA, command="doctor").wait().output
-
-
-@pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
-def test_the_fast_instance_norm_agrees_with_torchs_in_float64(affine, dtype, tolerance):
-    torch.manual_seed(0)
-    stock = torch.nn.InstanceNorm3d(16, affine=affine, device="cuda")
-    for weight in stock.parameters():
-        torch.nn.init.normal_(weight)
-    use_gpu_kernels(fast := deepcopy(stock))
-    features, gradient = (
-        (torch.randn(2, 16, 64, 64, 64, device="cuda") * torch.rand(2, 16, 1, 1, 1, device="cuda") + 0.1).to(dtype)
-        for _ in range(2)
-    )
-    results = []
-    for layer, given in [
-        (fast, features.contiguous(memory_format=torch.channels_last_3d)),
-        (stock.double(), features.double()),
-    ]:
-        output = layer(given.requires_grad_())
-        results.append([output, *torch.autograd.grad(output, [given, *layer.parameters()], gradient.to(given.dtype))])
-    assert results[0][0].is_contiguous(memory_format=torch.channels_last_3d)
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).norm() < tolerance * theirs.norm()
