@@ -19,7 +19,8 @@ SCANS = {
 
 def test_hippocampus_is_learned_on_two_ranks(real_data, jobs):
     data = [f"data.root={real_data / 'Task04_Hippocampus'}", f"data.split={real_data / 'hippocampus_split.json'}"]
-    jobs.start("train", *data, "trainer.max_steps=80", "launch.nproc=2", "launch.device=cpu", "run.dir=run").wait()
+    job = jobs.start("train", *data, "trainer.max_steps=80", "launch.nproc=2", "launch.device=cpu", "run.dir=run")
+    assert "UserWarning" not in job.wait().output
     result = summary(jobs.folder / "run")
     assert (result["cases"], list(result["dice"])) == (40, ["mean", "Anterior", "Posterior"])
     assert result["dice"]["mean"] > 0.7

@@ -25,6 +25,8 @@ def replicate(module: nn.Module, world: World) -> nn.Module:
     """`module` under DDP. With one rank it stays bare, where `auto_model` would reach for `DataParallel`."""
     if world.size == 1:
         return module
+    # DDP compares even the strides of axes of length one, though such a kernel is the same in both layouts.
+    warnings.filterwarnings("ignore", r"Grad strides do not match.*\ngrad.sizes\(\) = \[\d+, (1,|\d+, 1, 1, 1\])")
     # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which would
     # make the first step of a resumed run add its gradients in another order.
     options: dict[str, Any] = {
