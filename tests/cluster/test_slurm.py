@@ -64,7 +64,9 @@ def slurm():
         started = [daemons.start(daemon, "-D", launcher="exec") for daemon in ("slurmctld", "slurmd")]
         wait_until(lambda: ask("sinfo", "-ho", "%T") == "idle", lambda: "".join(job.output for job in started), 60)
         yield
-        ask("scancel", "--signal=KILL", "--full", "--user=root")
+        ask("scancel", "--user=root")
+        # A step that outlives its daemons waits for them for ever.
+        wait_until(lambda: not ask("squeue", "-h"), lambda: ask("squeue"))
 
 
 @pytest.fixture(scope="module")
