@@ -15,7 +15,7 @@ from medtrain.config.schema import LaunchConfig
 from medtrain.distributed.launch import device_type
 from medtrain.distributed.placement import usable_cores
 from medtrain.distributed.signals import SignalListener, signal_name
-from medtrain.engine.training import launch_training
+from medtrain.engine.training import train
 from medtrain.errors import Interrupted, MedtrainError, UserError
 from medtrain.rundir import RunDir
 from medtrain.study.child import Child, watch
@@ -90,7 +90,7 @@ class FoldPool:
         for slot, environment in enumerate(self._slots.environments):
             if slot not in self._running and self._waiting and not self._is_stopping():
                 fold = self._waiting.popleft()
-                task = partial(launch_training, fold.config)
+                task = partial(train, fold.config)
                 self._running[slot] = fold, Child(task, self._slots.settings, fold.console_log, environment)
                 console.say(f"{fold.name} {'resumes' if fold.run.saved_checkpoints() else 'starts'}.")
         return bool(self._running)
