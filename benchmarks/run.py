@@ -99,9 +99,9 @@ class Bench:
 
     def unet128(self):
         from medtrain import load_config
-        from medtrain.data.cache import cache_root
-        from medtrain.data.synthetic import ensure_dataset
-        from medtrain.engine.numerics import cpu_has_bfloat16
+        from medtrain.datasets.synthetic import ensure_dataset
+        from medtrain.nn.precision import cpu_has_bfloat16
+        from medtrain.patches.cache import cache_root
 
         precisions = ["bf16"] if self.on_gpu else ["fp32", "bf16"] if cpu_has_bfloat16() else ["fp32"]
         data, steps = load_config("unet128").data, self.scale.unet128_steps

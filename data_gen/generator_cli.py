@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from medtrain.config.schema import SyntheticConfig
-from medtrain.data.synthetic import write_dataset
+from medtrain.datasets.synthetic import write_dataset
 
 
 def generate(defaults: SyntheticConfig, description: str) -> None:

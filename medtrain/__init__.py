@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medtrain.config.compose import load_config
     from medtrain.config.schema import Config
-    from medtrain.data.augment import Augment
-    from medtrain.engine.losses import DiceCrossEntropy
-    from medtrain.engine.metrics import VoxelAccuracy
-    from medtrain.engine.muon import Muon
-    from medtrain.engine.objectives import Consistency, Supervised
-    from medtrain.engine.predict import predict
-    from medtrain.engine.schedules import CosineDecay, PolynomialDecay, StepDecay
-    from medtrain.engine.training import Engines, build_engines, train
     from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
+    from medtrain.handlers.metrics import VoxelAccuracy
+    from medtrain.inference.predict import predict
+    from medtrain.nn.losses import DiceCrossEntropy
+    from medtrain.nn.muon import Muon
+    from medtrain.nn.objectives import Consistency, Supervised
+    from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay
+    from medtrain.patches.augment import Augment
+    from medtrain.training.run import Engines, build_engines, train
 
 __version__ = "0.1.0"
 
@@ -25,14 +25,14 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "config.compose": ["load_config"],
     "config.schema": ["Config"],
-    "engine.training": ["train", "build_engines", "Engines"],
-    "engine.predict": ["predict"],
-    "engine.losses": ["DiceCrossEntropy"],
-    "engine.objectives": ["Supervised", "Consistency"],
-    "engine.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay"],
-    "engine.muon": ["Muon"],
-    "engine.metrics": ["VoxelAccuracy"],
-    "data.augment": ["Augment"],
+    "training.run": ["train", "build_engines", "Engines"],
+    "inference.predict": ["predict"],
+    "nn.losses": ["DiceCrossEntropy"],
+    "nn.objectives": ["Supervised", "Consistency"],
+    "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay"],
+    "nn.muon": ["Muon"],
+    "handlers.metrics": ["VoxelAccuracy"],
+    "patches.augment": ["Augment"],
     "errors": ["MedtrainError", "UserError", "RunFailed", "Interrupted"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}

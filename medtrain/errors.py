@@ -11,7 +11,7 @@ class MedtrainError(Exception):
 
 
 class UserError(MedtrainError):
-    """The config or the data is wrong. The message names the cause and the mend."""
+    """The config or the data is wrong. The message names the cause and the fix."""
 
     exit_code = 2
 

@@ -77,7 +77,7 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Mend it there."
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Fix it there."
         ) from None
 
 

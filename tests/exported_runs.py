@@ -11,8 +11,8 @@ from monai.bundle import run as run_monai_bundle
 from nibabel import orientations
 
 from medtrain.config.layers import CONFIG_FORMAT
-from medtrain.engine.network import build_network
-from medtrain.rundir import RunDir
+from medtrain.nn.network import build_network
+from medtrain.runs.folder import RunDir
 
 UNET = {"_target_": "monai.networks.nets.UNet", "channels": [4, 8], "strides": [2]}
 

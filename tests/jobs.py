@@ -21,7 +21,7 @@ _MARK = "MEDTRAIN_TEST_JOB"
 
 # Each job is forked from a process that has imported MONAI and computed nothing, which saves five seconds a launch.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["jobs", "medtrain.cli", "medtrain.engine.training", "torch._dynamo"])
+_context.set_forkserver_preload(["jobs", "medtrain.cli", "medtrain.training.run", "torch._dynamo"])
 
 
 def _run_module(module, arguments, folder, environment, log):

@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 
 from medtrain.config.schema import DataConfig
-from medtrain.data.check import check_dataset
+from medtrain.datasets.check import check_dataset
 
 SHAPE = (5, 6, 7)
 AFFINE = np.array([[0.7, 0, 0, -10], [0, 1.5, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])

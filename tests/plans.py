@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from medtrain.data.labels import LabelSet
-from medtrain.data.plan import Normalization, Plan
+from medtrain.imaging.labels import LabelSet
+from medtrain.planning.plan import Normalization, Plan
 
 
 def label_set(*values, ignore=None):

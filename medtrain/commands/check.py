@@ -14,12 +14,12 @@ def run(arguments: argparse.Namespace) -> int:
     if config := config_to_run(arguments):
         import torch
 
-        from medtrain.data.describe import describe_dataset
-        from medtrain.data.planner import describe_plan, make_plan
+        from medtrain.datasets.describe import describe_dataset
         from medtrain.distributed.launch import device_type
         from medtrain.distributed.placement import usable_cores
-        from medtrain.engine.experiment import open_dataset
-        from medtrain.engine.planning import hardware_of
+        from medtrain.planning.planner import describe_plan, make_plan
+        from medtrain.training.experiment import open_dataset
+        from medtrain.training.planning import hardware_of
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.tolerance < math.inf:
         raise UserError(f"--tolerance is {arguments.tolerance:g}. Give a distance above 0, in mm.")
 
-    from medtrain.data.nifti import ReadOptions
+    from medtrain.imaging.nifti import ReadOptions
     from medtrain.scoring.evaluate import evaluate
     from medtrain.scoring.pairing import Selection
     from medtrain.scoring.summary import print_summary

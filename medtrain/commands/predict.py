@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from medtrain.engine.predict import predict
+    from medtrain.inference.predict import predict
 
     predict(**vars(arguments), _fresh_process=True)
     return 0

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             sweep(arguments.overrides)
     elif config := config_to_run(arguments):
-        from medtrain.engine.training import launch_training
+        from medtrain.training.run import launch_training
 
         launch_training(config, fresh_process=True)
     return 0

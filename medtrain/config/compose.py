@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, grammar_parser
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
 from medtrain.config.catalog import PRESETS
 from medtrain.config.layers import CONFIG_FORMAT, Layers
@@ -93,7 +95,7 @@ def resolve(config: Config, plan: Mapping[str, Any] | None = None) -> Config:
     """Resolve the interpolations inside components. Those to a plan or a run folder that is not known yet stay."""
     tree = asdict(config)
     if plan is None:
-        plan = {name: rf"\${{plan.{name}}}" for name in re.findall(r"\$\{plan\.(\w+)", str(tree))}
+        plan = {name: rf"\${{plan.{name}}}" for name in plan_references(tree)}
     tree["plan"] = dict(plan)
     tree["run"]["dir"] = config.run.dir or r"\${run.dir}"
     try:
@@ -102,6 +104,20 @@ def resolve(config: Config, plan: Mapping[str, Any] | None = None) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from None
     return replace(config, **cast(dict[str, Any], resolved))
+
+
+def plan_references(node: Any) -> set[str]:
+    """The names of the plan's values that a part of the config asks for, as in `${plan.features}`."""
+    if isinstance(node, dict | list | tuple):
+        return {name for item in (node.values() if isinstance(node, dict) else node) for name in plan_references(item)}
+    if not isinstance(node, str):
+        return set()
+    keys: list[str] = []
+    visitor = GrammarVisitor(lambda key, _memo: keys.append(key), lambda **_: None, memo=None)
+    with suppress(OmegaConfBaseException):  # Resolving the config reports a malformed interpolation.
+        visitor.visit(grammar_parser.parse(node))
+    paths = [re.split(r"[.\[]", key) for key in keys]
+    return {path[1] for path in paths if path[0] == "plan" and len(path) > 1}
 
 
 def to_yaml(config: Config) -> str:

@@ -160,7 +160,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = OmegaConf.create(read_text(path))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise UserError(f"{path} is not a valid YAML config. Mend it here: {error}") from None
+        raise UserError(f"{path} is not a valid YAML config. Fix it here: {error}") from None
     if not isinstance(content, DictConfig):
         raise UserError(f"{path} holds a list, but a config is made of `key: value` lines.")
     return cast(dict[str, Any], OmegaConf.to_container(content))

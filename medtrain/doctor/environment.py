@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from medtrain.config.schema import Config
-from medtrain.data.plan import Plan
 from medtrain.distributed.world import World
 from medtrain.doctor.findings import Finding
-from medtrain.engine.agreement import versions
-from medtrain.engine.announcement import describe_ranks
-from medtrain.engine.feed import loader_workers
+from medtrain.planning.plan import Plan
+from medtrain.training.agreement import versions
+from medtrain.training.announcement import describe_ranks
+from medtrain.training.loader import loader_workers
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_PER_WORKER = 3

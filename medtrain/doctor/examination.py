@@ -21,10 +21,10 @@ from medtrain.distributed.world import World
 from medtrain.doctor.environment import check_environment
 from medtrain.doctor.findings import Finding, show, some_of
 from medtrain.doctor.trial import HALFWAY, STEPS, Observations, Trial
-from medtrain.engine.experiment import open_dataset_together
-from medtrain.engine.planning import plan_together
-from medtrain.engine.weights import checksum
-from medtrain.rundir import RunDir
+from medtrain.runs.folder import RunDir
+from medtrain.runs.weights import checksum
+from medtrain.training.experiment import open_dataset_together
+from medtrain.training.planning import plan_together
 
 # TF32 keeps three decimal digits.
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
@@ -92,20 +92,20 @@ def _against_one_rank(trial: Trial, together: Observations, folder: Path, world:
     try:
         alone = job.result()
     except Exception as error:
-        mend = "Guard each use of torch.distributed with dist.is_initialized()."
-        return Finding("FAIL", topic, f"the config fails in one process: {error}", mend)
+        fix = "Guard each use of torch.distributed with dist.is_initialized()."
+        return Finding("FAIL", topic, f"the config fails in one process: {error}", fix)
     if alone is None:
         return Finding("note", topic, "not compared: one device cannot hold the batch", "Try a smaller batch here.")
     distance = _distance(together.first_gradient, alone.first_gradient)
     text = f"the first gradient on {world.size} ranks differs from one process's by {distance:.1e} of its size"
     if trial.config.trainer.exact and checksum(together.weights) != checksum(alone.weights):
-        mend = "Look for code that depends on the rank, or on state that is kept outside buffers."
-        return Finding("FAIL", topic, f"the weights are not bit-identical, and {text}", mend)
+        fix = "Look for code that depends on the rank, or on state that is kept outside buffers."
+        return Finding("FAIL", topic, f"the weights are not bit-identical, and {text}", fix)
     if distance <= _ROUNDING[world.device.type]:
         return Finding("ok", topic, text)
     if alone.draws_random_numbers:
-        mend = "Set trainer.exact=true, which gives each sample its own random numbers."
-        return Finding("note", topic, f"{text}; the network draws random numbers, so that may be all", mend)
+        fix = "Set trainer.exact=true, which gives each sample its own random numbers."
+        return Finding("note", topic, f"{text}; the network draws random numbers, so that may be all", fix)
     return Finding(
         "FAIL",
         topic,
@@ -148,18 +148,18 @@ def _handler_findings(straight: Observations, resumed: Observations) -> list[Fin
     findings = []
     for name, state in straight.handler_states.items():
         if checksum(state) != checksum(resumed.handler_states[name]):
-            mend = "Have load_state_dict restore all that state_dict returns. Times of day may differ harmlessly."
-            findings.append(Finding("note", f"handlers.{name}", "its state after a resume is not the same", mend))
+            fix = "Have load_state_dict restore all that state_dict returns. Times of day may differ harmlessly."
+            findings.append(Finding("note", f"handlers.{name}", "its state after a resume is not the same", fix))
     for name, counters in straight.handler_counters.items():
         if lost := [key for key, value in counters.items() if resumed.handler_counters[name].get(key) != value]:
-            mend = "Give it state_dict and load_state_dict."
-            findings.append(Finding("note", f"handlers.{name}", f"a resume loses its {some_of(lost)}", mend))
+            fix = "Give it state_dict and load_state_dict."
+            findings.append(Finding("note", f"handlers.{name}", f"a resume loses its {some_of(lost)}", fix))
     return findings
 
 
 def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
-    def finding(grade: Literal["note", "FAIL"], topic: str, found: object, sound: str, text: str, mend: str) -> Finding:
-        return Finding(grade, topic, text, mend) if found else Finding("ok", topic, sound)
+    def finding(grade: Literal["note", "FAIL"], topic: str, found: object, sound: str, text: str, fix: str) -> Finding:
+        return Finding(grade, topic, text, fix) if found else Finding("ok", topic, sound)
 
     return [
         finding(

@@ -15,14 +15,14 @@ class Finding:
     grade: Literal["ok", "note", "FAIL"]
     topic: str
     text: str
-    mend: str = ""
+    fix: str = ""
 
 
 def show(findings: Iterable[Finding]) -> None:
     for finding in findings:
         console.say(f"{finding.grade:<5} {finding.topic}: {finding.text}", style=_STYLES[finding.grade])
-        if finding.mend:
-            console.say(f"      Mend: {finding.mend}")
+        if finding.fix:
+            console.say(f"      Fix: {finding.fix}")
 
 
 def some_of(names: Iterable[str]) -> str:

@@ -12,13 +12,13 @@ from torch import nn
 
 from medtrain import console
 from medtrain.config.schema import Config
-from medtrain.data.dataset import Dataset, Split
-from medtrain.data.plan import Plan
+from medtrain.datasets.dataset import Dataset, Split
 from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
-from medtrain.engine.training import open_run_on
-from medtrain.engine.weights import checksum, snapshot
 from medtrain.errors import Interrupted
+from medtrain.planning.plan import Plan
+from medtrain.runs.weights import checksum, snapshot
+from medtrain.training.run import open_run_on
 
 STEPS = 4
 HALFWAY = 2

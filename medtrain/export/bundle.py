@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from medtrain import __version__
-from medtrain.data.findings import counted
-from medtrain.data.plan import Plan
-from medtrain.engine.trained import TrainedRun
-from medtrain.engine.weights import snapshot
 from medtrain.export import recipe
 from medtrain.export.network_def import network_def, require_reproducible
+from medtrain.inference.trained import TrainedRun
+from medtrain.planning.plan import Plan
+from medtrain.runs.weights import snapshot
+from medtrain.text import counted
 
 _PARSER_SYNTAX = re.compile(r"^[$@%]|[@%](?=#|::)")
 _TO_FULL_WIDTH = 0xFEE0

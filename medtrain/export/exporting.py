@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from medtrain import console
-from medtrain.data.findings import counted, some
-from medtrain.engine.trained import open_runs
 from medtrain.errors import UserError
 from medtrain.export.bundle import bundle_files
 from medtrain.export.onnx_model import onnx_files
 from medtrain.files import PARTIAL_SUFFIX, atomic_write, writing_out
-from medtrain.rundir import RunDir
+from medtrain.inference.trained import open_runs
+from medtrain.runs.folder import RunDir
+from medtrain.text import counted, some
 
 _FILES_OF = {"bundle": bundle_files, "onnx": onnx_files}
 
@@ -34,8 +34,8 @@ def _fold_folder(run: Path, fold: int) -> Path:
     folds = RunDir(run).folds()
     if fold not in folds:
         names = [each.path.name for each in folds.values()]
-        mend = f"It has {some(names)}." if names else "--fold is for the folder of a cross-validation."
-        raise UserError(f"{run} has no fold-{fold}. {mend}")
+        fix = f"It has {some(names)}." if names else "--fold is for the folder of a cross-validation."
+        raise UserError(f"{run} has no fold-{fold}. {fix}")
     return folds[fold].path
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from monai.bundle import ConfigParser
 
-from medtrain.engine.components import locate
-from medtrain.engine.trained import TrainedRun
-from medtrain.engine.trust import reasons_to_distrust
+from medtrain.config.components import locate
 from medtrain.errors import UserError
 from medtrain.export.scripts.segmenter import NORMALIZATIONS
+from medtrain.inference.trained import TrainedRun
+from medtrain.inference.trust import reasons_to_distrust
 
 _PARSER_SYNTAX_OR_PATH = re.compile(r"[$@%#/\\]")
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from medtrain import console
-from medtrain.data.plan import Plan
-from medtrain.engine.trained import TrainedRun
 from medtrain.errors import RunFailed, UserError
 from medtrain.export import recipe
+from medtrain.inference.trained import TrainedRun
+from medtrain.planning.plan import Plan
 
 INPUT, OUTPUT, OPSET = "image", "logits", 18
 TOLERANCE = 1e-3

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from medtrain import __version__
-from medtrain.engine.inference import BATCH_BYTES, FLOAT_BYTES
-from medtrain.engine.network import is_channels_last
-from medtrain.engine.trained import TrainedRun
-from medtrain.engine.windows import GAUSSIAN_SIGMA
+from medtrain.inference.segmenter import BATCH_BYTES
+from medtrain.inference.trained import TrainedRun
+from medtrain.inference.windows import GAUSSIAN_SIGMA
+from medtrain.nn.layout import is_channels_last
+from medtrain.planning.grid_mapping import FLOAT_BYTES
 
 FORMAT = 1
 FILE_NAME = "preprocessing.json"

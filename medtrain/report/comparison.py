@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from medtrain.engine.agreement import flatten
 from medtrain.report.studies import CaseScores, Study
 from medtrain.scoring.summary import BOOTSTRAP_SEED, RESAMPLES
+from medtrain.training.agreement import flatten
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from medtrain import console
-from medtrain.data.nifti import ReadOptions, read_image, read_label
-from medtrain.data.preprocess import preprocess_image
-from medtrain.engine.inference import Segmenter
-from medtrain.engine.numerics import inference_dtype
-from medtrain.engine.trained import TrainedRun, open_runs
 from medtrain.errors import MedtrainError, UserError
+from medtrain.imaging.nifti import ReadOptions, read_image, read_label
+from medtrain.inference.segmenter import Segmenter
+from medtrain.inference.trained import TrainedRun, open_runs
+from medtrain.nn.precision import inference_dtype
+from medtrain.planning.grid_mapping import GridMapping
+from medtrain.planning.preprocess import preprocess
 from medtrain.report.slices import Slice, three_planes
 from medtrain.report.studies import CaseScores, Run, Study
 from medtrain.report.training_data import find_training_data
@@ -77,7 +78,7 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
     plan, reading = trained.plan, ReadOptions(trained.config.data.affine, run.config["data"]["max_voxels"])
     scan = read_image(files.images, reading)
     reference, spacing = read_label(files.label, reading, on=scan.grid).voxels, scan.grid.spacing
-    mask = _segment(trained, preprocess_image(scan.voxels, spacing, plan), reference.shape)
+    mask = _segment(trained, *preprocess(scan.voxels, spacing, plan))
 
     notes = list(scan.notes)
     again = score_case(case.name, mask, reference, spacing, plan.labels, surfaces=False)
@@ -90,8 +91,8 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
     return Overlay(rank, case, run, str(scan.grid), plan.channel_names[0], slices, notes)
 
 
-def _segment(trained: TrainedRun, image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _segment(trained: TrainedRun, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
     device, settings = torch.device("cuda" if torch.cuda.is_available() else "cpu"), trained.config.validation
     network, dtype = trained.load_network(device), inference_dtype(trained.config.trainer.precision, device)
     segmenter = Segmenter(network, trained.plan, device, settings.overlap, settings.window_batch, autocast_dtype=dtype)
-    return segmenter.segment(image, shape)
+    return segmenter.segment(image, mapping)

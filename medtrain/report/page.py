@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import medtrain
 from medtrain import console
-from medtrain.data.findings import counted
 from medtrain.files import write_text, writing_out
 from medtrain.report.charts import learning_charts, spread_chart
 from medtrain.report.colours import colour
@@ -17,6 +16,7 @@ from medtrain.report.comparison import compare_all, differing_settings
 from medtrain.report.overlays import Gallery, make_gallery
 from medtrain.report.studies import Study, read_studies
 from medtrain.scoring.summary import RESAMPLES
+from medtrain.text import counted
 
 
 def write_report(

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageColor
 from scipy import ndimage
 
-from medtrain.data.labels import LabelSet
+from medtrain.imaging.labels import LabelSet
 from medtrain.report.colours import colour
 
 TILE_PIXELS = 480

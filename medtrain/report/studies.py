@@ -12,7 +12,7 @@ from medtrain.config.layers import read_yaml
 from medtrain.errors import UserError
 from medtrain.files import read_text
 from medtrain.report.curves import Curves, read_curves
-from medtrain.rundir import RunDir
+from medtrain.runs.folder import RunDir
 from medtrain.scoring.metrics import Score
 from medtrain.scoring.summary import summarize
 from medtrain.scoring.table import read_cases

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from medtrain.config.schema import Config, DataConfig, SyntheticConfig
 from medtrain.config.settings import check_limits
-from medtrain.data.dataset import Dataset
-from medtrain.engine.agreement import data_fingerprint
-from medtrain.engine.experiment import open_dataset
-from medtrain.engine.weights import checksum
+from medtrain.datasets.dataset import Dataset
 from medtrain.errors import UserError
 from medtrain.report.studies import Run
+from medtrain.runs.weights import checksum
+from medtrain.training.agreement import data_fingerprint
+from medtrain.training.experiment import open_dataset
 
 _READING_SETTINGS = ("root", "fold", "labels", "ignore_label", "affine", "max_voxels")
 """Not `cache_dir`: a stranger's config must not choose where this machine writes."""
@@ -31,16 +31,16 @@ def find_training_data(run: Run, moved_to: Path | None) -> Dataset:
 
 
 def _verified(config: DataConfig, run: Run) -> Dataset:
-    mend = "Give --data-root the dataset that the run was trained on."
+    fix = "Give --data-root the dataset that the run was trained on."
     if config.root and not Path(config.root).exists():
-        raise UserError(f"The dataset is no longer at {config.root}. {mend}")
+        raise UserError(f"The dataset is no longer at {config.root}. {fix}")
     changed = f"The dataset {f'at {config.root}' if config.root else 'that is generated'} has changed since training"
     try:
         dataset = open_dataset(config, _CHECK_THREADS)
     except UserError as error:
-        raise UserError(f"{changed}, or cannot be read. {mend}\n{error}") from None
+        raise UserError(f"{changed}, or cannot be read. {fix}\n{error}") from None
     if checksum(data_fingerprint(dataset, dataset.splits[config.fold])) != run.summary.get("data_fingerprint"):
-        raise UserError(f"{changed}: its fingerprint differs. {mend}")
+        raise UserError(f"{changed}: its fingerprint differs. {fix}")
     return dataset
 
 

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from medtrain import console
-from medtrain.data.declarations import discovered_labels
-from medtrain.data.findings import Findings, some
-from medtrain.data.labels import LabelSet
-from medtrain.data.nifti import ReadOptions, Volume, read_grid, read_label
+from medtrain.datasets.declarations import discovered_labels
+from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_json, writing_out
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.nifti import ReadOptions, Volume, read_grid, read_label
 from medtrain.scoring.label_names import find_labels
 from medtrain.scoring.metrics import Score, distinct_values, score_case
 from medtrain.scoring.pairing import Pair, Selection, pair_cases
 from medtrain.scoring.summary import summarize
 from medtrain.scoring.table import read_cases, write_cases
+from medtrain.text import some
 
 FORMAT = 1
 MOST_UNDECLARED_VALUES = 2000
@@ -70,14 +71,14 @@ def evaluate(
 
 def _require_replaceable(out: Path) -> None:
     """Only an earlier evaluation may be replaced: not a run's results, nor a manifest that is called cases.csv."""
-    mend = f"Give --out a folder of its own, such as {out / 'evaluation'}."
+    fix = f"Give --out a folder of its own, such as {out / 'evaluation'}."
     if (out / "plan.json").exists() and (out / "config.yaml").exists():
-        raise UserError(f"{out} is a run folder, which has its own scores. {mend}")
+        raise UserError(f"{out} is a run folder, which has its own scores. {fix}")
     for name, is_ours in (("summary.json", _is_evaluation), ("cases.csv", read_cases)):
         with suppress(UserError):
             if not os.path.lexists(out / name) or is_ours(out / name):
                 continue
-        raise UserError(f"{out / name} is not from an earlier evaluation, and would be overwritten. {mend}")
+        raise UserError(f"{out / name} is not from an earlier evaluation, and would be overwritten. {fix}")
 
 
 def _is_evaluation(summary: Path) -> bool:
@@ -132,7 +133,7 @@ def _checked_values(volume: Volume, declared: LabelSet | None, source: Path | No
     elif declared and undeclared:
         findings.faults.append(
             f"{path} has values that {source} does not declare: {some(undeclared)}. "
-            "Mend the file, or give --names a file that declares them."
+            "Fix the file, or give --names a file that declares them."
         )
     return values
 

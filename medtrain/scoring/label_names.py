@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from medtrain.data.declarations import Declaration, parse_labels
-from medtrain.data.filenames import list_folder, name_key
-from medtrain.data.labels import LabelSet
-from medtrain.data.locate import missing_path
-from medtrain.data.plan import Plan
-from medtrain.data.records import by_field, pick
+from medtrain.datasets.declarations import Declaration, parse_labels
+from medtrain.datasets.locate import missing_path
+from medtrain.datasets.records import by_field, pick
 from medtrain.errors import UserError
 from medtrain.files import read_json
+from medtrain.imaging.filenames import list_folder, name_key
+from medtrain.imaging.labels import LabelSet
+from medtrain.planning.plan import Plan
 
 
 def find_labels(names: Path | None, labels: Path) -> tuple[LabelSet, Path] | tuple[None, None]:

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import ndimage
 
 from medtrain import heartbeat
-from medtrain.data.grid import enclosing
-from medtrain.data.labels import LabelSet
+from medtrain.imaging.grid import enclosing
+from medtrain.imaging.labels import LabelSet
 from medtrain.scoring.surfaces import compare_surfaces
 
 CHUNK_VOXELS = 2**18

@@ -4,11 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from medtrain.data.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key
-from medtrain.data.findings import Findings, counted, some
-from medtrain.data.locate import missing_path
-from medtrain.data.splits import read_splits
+from medtrain.datasets.findings import Findings
+from medtrain.datasets.locate import missing_path
+from medtrain.datasets.splits import read_splits
 from medtrain.errors import UserError
+from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key
+from medtrain.text import counted, some
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ def _by_key(path: Path, role: str, findings: Findings) -> dict[str, Path]:
             findings.faults.append(f"{first} and {file} are the same case. Remove or rename one.")
     if not files:
         subfolders = [entry.name for entry in list_folder(path) if entry.is_dir()]
-        mend = f"Name the subfolder with the masks; it has {some(subfolders)}." if subfolders else "Check the path."
-        raise UserError(f"{role} {path} has no {EXTENSIONS} files. {mend}")
+        fix = f"Name the subfolder with the masks; it has {some(subfolders)}." if subfolders else "Check the path."
+        raise UserError(f"{role} {path} has no {EXTENSIONS} files. {fix}")
     return files
 
 

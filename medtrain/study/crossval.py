@@ -9,19 +9,19 @@ from typing import Any
 
 from medtrain import console
 from medtrain.config.schema import Config
-from medtrain.data.dataset import Dataset
-from medtrain.data.findings import counted, some
+from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.placement import usable_cores
 from medtrain.distributed.signals import SignalListener, signal_name
-from medtrain.engine.experiment import open_dataset
-from medtrain.engine.training import default_folder
 from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
-from medtrain.rundir import writing
+from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
 from medtrain.study.fold_plans import Fold, prepare_folds
 from medtrain.study.fold_pool import FoldPool, share_out
 from medtrain.study.folder import StudyDir, require_one_process
 from medtrain.study.out_of_fold import describe_fold, record_results, show_results, withdraw_results
+from medtrain.text import counted, some
+from medtrain.training.experiment import open_dataset
+from medtrain.training.run import default_folder
 
 
 def cross_validate(config: Config) -> None:

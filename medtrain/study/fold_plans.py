@@ -6,17 +6,17 @@ from pathlib import Path
 
 from medtrain import console
 from medtrain.config.schema import Config
-from medtrain.data.cache import CaseCache, cache_root
-from medtrain.data.dataset import Dataset, Split
-from medtrain.data.grid import by
-from medtrain.data.nifti import ReadOptions
-from medtrain.data.plan import Plan
+from medtrain.datasets.dataset import Dataset, Split
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
-from medtrain.engine.planning import plan_together
-from medtrain.engine.resume import find_resume_point
-from medtrain.rundir import RunDir
+from medtrain.imaging.nifti import ReadOptions
+from medtrain.patches.cache import CaseCache, cache_root
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir
 from medtrain.study.folder import StudyDir
+from medtrain.text import by
+from medtrain.training.planning import plan_together
+from medtrain.training.resume import find_resume_point
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from medtrain.config.schema import LaunchConfig
 from medtrain.distributed.launch import device_type
 from medtrain.distributed.placement import usable_cores
 from medtrain.distributed.signals import SignalListener, signal_name
-from medtrain.engine.training import train
 from medtrain.errors import Interrupted, MedtrainError, UserError
-from medtrain.rundir import RunDir
+from medtrain.runs.folder import RunDir
 from medtrain.study.child import Child, watch
 from medtrain.study.fold_plans import Fold
+from medtrain.training.run import train
 
 _TAIL_BYTES = 4096
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from medtrain.distributed.placement import placement_from
 from medtrain.errors import UserError
-from medtrain.rundir import RunDir
+from medtrain.runs.folder import RunDir
 
 
 class StudyDir(RunDir):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from medtrain import console
-from medtrain.data.dataset import Dataset
-from medtrain.data.findings import counted, some
-from medtrain.rundir import writing
+from medtrain.datasets.dataset import Dataset
+from medtrain.runs.folder import writing
 from medtrain.scoring.summary import print_summary, summarize
 from medtrain.scoring.table import read_cases, write_cases
 from medtrain.study.fold_plans import Fold
 from medtrain.study.folder import StudyDir
+from medtrain.text import counted, some
 
 _KEPT_OF_A_FOLD = ("step", "train_seconds", "patches_per_second", "dice")
 

@@ -60,8 +60,8 @@ def _as_messages() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         message = str(error).partition("Config search path")[0].strip()
-        mends = [f"pip install 'medtrain[{extra}]'" for extra in _EXTRAS if extra in message.splitlines()[0]]
-        raise UserError("\n".join([message, *(f"If it is not listed, run: {mend}" for mend in mends)])) from None
+        fixes = [f"pip install 'medtrain[{extra}]'" for extra in _EXTRAS if extra in message.splitlines()[0]]
+        raise UserError("\n".join([message, *(f"If it is not listed, run: {fix}" for fix in fixes)])) from None
     except (HydraException, OmegaConfBaseException) as error:
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise UserError(f"Hydra cannot set up this sweep. {str(error).strip()}{cause}") from None

@@ -15,12 +15,12 @@ from omegaconf import DictConfig
 
 from medtrain import console
 from medtrain.config.compose import load_config
-from medtrain.engine.training import launch_training
 from medtrain.errors import Interrupted, MedtrainError
 from medtrain.files import read_json, write_json, write_text
-from medtrain.rundir import writing
+from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
 from medtrain.study.folder import StudyDir
+from medtrain.training.run import launch_training
 
 SWEEP_FORMAT = 1
 _RECORDS = ".jobs"

@@ -14,7 +14,7 @@ from medtrain.config.catalog import CONFIG_DIR, PRESETS
 from medtrain.config.compose import load_config, read_layers, resolve
 from medtrain.config.overrides import is_for_hydra, key_of
 from medtrain.errors import UserError
-from medtrain.rundir import new_run_name
+from medtrain.runs.folder import new_run_name
 from medtrain.study.sweep_arguments import SweepArguments, sample_jobs
 
 PRIMARY_CONFIG = "medtrain_sweep"

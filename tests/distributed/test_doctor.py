@@ -17,7 +17,7 @@ def test_a_sound_config_passes_under_torchrun(jobs):
     assert not job.run.exists()
 
 
-def test_planted_faults_are_found_and_each_has_a_mend(jobs):
+def test_planted_faults_are_found_and_each_has_a_fix(jobs):
     (jobs.folder / "file").touch()
     network = jobs.train(
         "run", *component("model", "DriftingNet"), *component("loss", "SummedLoss"), command="doctor", ranks=2
@@ -35,7 +35,7 @@ def test_planted_faults_are_found_and_each_has_a_mend(jobs):
     ]
     for job, findings in zip((network, handlers), expected, strict=True):
         assert {topic: grade for topic, grade in grades(job.wait(1)).items() if grade != "ok"} == findings
-        assert job.output.count("Mend: ") == len(findings)
+        assert job.output.count("Fix: ") == len(findings)
     assert "spare.bias, spare.weight" in network.output
 
 

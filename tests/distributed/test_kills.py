@@ -8,7 +8,7 @@ from chaos import MOMENTS, run_chaos
 from jobs import assert_same_bits, component, history, summary
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from medtrain.engine.weights import read_checkpoint
+from medtrain.runs.weights import read_checkpoint
 
 # Three ranks, because the order in which two numbers are added cannot matter.
 RANKS = 3

@@ -78,7 +78,7 @@ def test_a_stray_collective_is_named_with_its_line(jobs, launcher):
         message = assert_failed(job, within=30)
         line = 1 + next(number for number, text in enumerate(source) if text.endswith(f"# stray {action}"))
         assert f"rank 0 waits in {operation} at {plugins.__file__}:{line}" in message
-        assert re.search(r"rank 1 waits in \w+ at \S+/medtrain/engine/\w+\.py:\d+", message)
+        assert re.search(r"rank 1 waits in \w+ at \S+/medtrain/(training|handlers)/\w+\.py:\d+", message)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -161,7 +161,7 @@ def test_a_non_finite_loss_names_the_case_and_spares_the_weights(jobs):
 )
 def test_ranks_that_disagree_are_refused(jobs, difference, expected):
     from medtrain.config.schema import SyntheticConfig
-    from medtrain.data.synthetic import write_dataset
+    from medtrain.datasets.synthetic import write_dataset
 
     roots = [jobs.folder / "data-0", jobs.folder / ("data-1" if difference == "data" else "data-0")]
     for seed, root in enumerate(dict.fromkeys(roots)):

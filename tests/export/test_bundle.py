@@ -15,9 +15,9 @@ from monai.bundle import verify_net_in_out
 from plans import small_plan
 
 import medtrain
-from medtrain.data.labels import LabelSet
-from medtrain.data.plan import Normalization
 from medtrain.export.exporting import export
+from medtrain.imaging.labels import LabelSet
+from medtrain.planning.plan import Normalization
 
 CT = Normalization("ct", low=-200, high=400, mean=60, std=150)
 REGIONS = LabelSet({"whole": (1, 2, 205), "core": (2, 205), "rim": (205,)}, (1, 2, 205))

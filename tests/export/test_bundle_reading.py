@@ -6,12 +6,12 @@ import pytest
 from exported_runs import save_noise
 from nifti_files import AFFINE, save, scan
 
-from medtrain.data.filenames import list_volumes
-from medtrain.data.layouts import find_inputs
-from medtrain.data.nifti import ReadOptions, read_image, write_volume
+from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import UserError
 from medtrain.export.scripts.cases import find_cases
 from medtrain.export.scripts.volumes import read_scan, write_mask
+from medtrain.imaging.filenames import list_volumes
+from medtrain.imaging.nifti import ReadOptions, read_image, write_volume
 
 
 def assert_read_alike(path, affine=None):

@@ -12,7 +12,7 @@ from exported_runs import UNET, files_in, untrained_run
 from plans import small_plan
 
 from medtrain import cli
-from medtrain.data.plan import SCHEMES, Normalization
+from medtrain.planning.plan import SCHEMES, Normalization
 
 
 @pytest.fixture
@@ -95,6 +95,6 @@ def test_a_network_that_a_bundle_cannot_build_is_refused_by_name(run, refusal, m
 
 
 def test_a_normalisation_that_the_bundle_lacks_is_refused_by_name(run, refusal, monkeypatch):
-    monkeypatch.setattr("medtrain.data.plan.SCHEMES", (*SCHEMES, "histogram"))
+    monkeypatch.setattr("medtrain.planning.plan.SCHEMES", (*SCHEMES, "histogram"))
     small_plan(normalization=(Normalization("histogram"),)).save(run / "plan.json")
     assert "channel MRI by 'histogram'" in refusal()

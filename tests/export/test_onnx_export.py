@@ -11,10 +11,10 @@ import torch
 from exported_runs import files_in, untrained_run
 from plans import small_plan
 
-from medtrain.data.plan import Normalization
-from medtrain.engine.trained import open_runs
 from medtrain.errors import RunFailed, UserError
 from medtrain.export.exporting import export
+from medtrain.inference.trained import open_runs
+from medtrain.planning.plan import Normalization
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")

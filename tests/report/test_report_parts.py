@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from report_runs import SPACING, marked_volumes
 
-from medtrain.data.labels import LabelSet
+from medtrain.imaging.labels import LabelSet
 from medtrain.report.comparison import compare, compare_all
 from medtrain.report.curves import MOST_POINTS, read_curves
 from medtrain.report.overlays import typical_cases

@@ -7,7 +7,7 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 from scipy import ndimage
 
-from medtrain.data.labels import LabelSet
+from medtrain.imaging.labels import LabelSet
 from medtrain.scoring import metrics
 from medtrain.scoring.metrics import Outcome, score_case
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from medtrain.commands import evaluate as command
-from medtrain.data.labels import LabelSet
-from medtrain.data.plan import Normalization, Plan
 from medtrain.errors import UserError
+from medtrain.imaging.labels import LabelSet
+from medtrain.planning.plan import Normalization, Plan
 from medtrain.scoring.table import read_cases
 
 AFFINE = np.diag([0.5, 1.0, 4.0, 1.0])

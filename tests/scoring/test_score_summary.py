@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from medtrain import console
-from medtrain.data.labels import LabelSet
+from medtrain.imaging.labels import LabelSet
 from medtrain.scoring.metrics import Outcome, Score, score_case
 from medtrain.scoring.summary import mean_dice, print_summary, summarize
 

@@ -9,7 +9,7 @@ from jobs import assert_same_bits, component, history, summary
 
 import medtrain
 from medtrain.config.schema import LaunchConfig, SyntheticConfig
-from medtrain.data.synthetic import write_dataset
+from medtrain.datasets.synthetic import write_dataset
 from medtrain.scoring.table import read_cases
 from medtrain.study import fold_pool
 

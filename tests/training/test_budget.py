@@ -6,7 +6,7 @@ import pytest
 from jobs import assert_same_bits, component, history, summary
 
 import medtrain
-from medtrain.engine.budget import LADDERS, _climb
+from medtrain.training.budget import LADDERS, _climb
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medtrain
 from medtrain import cli
-from medtrain.engine.losses import IGNORED, Criterion, needs_whole_batch
-from medtrain.engine.weights import read_checkpoint
+from medtrain.nn.losses import IGNORED, Criterion, needs_whole_batch
+from medtrain.runs.weights import read_checkpoint
 from medtrain.scoring.table import read_cases
 
 

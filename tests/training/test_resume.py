@@ -12,8 +12,8 @@ from jobs import assert_same_bits, component, history, summary, weights
 
 import medtrain
 from medtrain.config.schema import SyntheticConfig
-from medtrain.data.synthetic import write_dataset
-from medtrain.engine.weights import read_checkpoint, write_checkpoint
+from medtrain.datasets.synthetic import write_dataset
+from medtrain.runs.weights import read_checkpoint, write_checkpoint
 
 
 @pytest.fixture

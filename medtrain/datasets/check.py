@@ -1,0 +1,130 @@
+"""Read every case of a dataset once, and either list all that is wrong or say what is there."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from medtrain import console
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.dataset import Case, Dataset, Split
+from medtrain.datasets.declarations import declared_labels, discovered_labels, unpaintable_values
+from medtrain.datasets.findings import Findings
+from medtrain.datasets.layouts import read_layout
+from medtrain.datasets.splits import choose_splits, leaks
+from medtrain.datasets.statistics import CheckedCase, FaultyCase
+from medtrain.datasets.statistics_cache import cached_check
+from medtrain.datasets.subjects import with_subjects
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.nifti import ReadOptions
+from medtrain.text import counted, some
+
+_MOST_THREADS = 8
+"""Each thread holds a whole case in memory."""
+_MOST_NOTES = 20
+
+
+def check_dataset(root: Path, config: DataConfig, cache_dir: Path, threads: int) -> Dataset:
+    """The dataset at `root`, or one `UserError` that lists every fault. Only `cache_dir` is written to."""
+    root, findings = root.absolute(), Findings()
+    layout = read_layout(root, findings)
+    if not layout.cases:
+        findings.raise_faults(root)
+    cases, labels = layout.cases, None
+    splits: tuple[Split, ...] = ()
+    with findings.collecting():
+        labels = declared_labels(layout.declaration, config.labels, config.ignore_label)
+    if config.subjects is not None:
+        with findings.collecting():
+            cases = with_subjects(cases, Path(config.subjects), findings)
+    with findings.collecting():
+        splits = choose_splits(cases, layout.split, config, findings)
+
+    ignore = labels.ignore if labels else config.ignore_label
+    results = _check_cases(cases, ReadOptions.of(config), ignore, cache_dir / "checks", threads)
+    checked = {name: result for name, result in results.items() if isinstance(result, CheckedCase)}
+    findings.faults += [f for result in results.values() if isinstance(result, FaultyCase) for f in result.faults]
+    channel_names = _check_channels(cases, checked, layout.channel_names, findings)
+    values = {
+        name: result.stats.label_voxels if isinstance(result, CheckedCase) else result.label_values
+        for name, result in results.items()
+    }
+    labels = labels or discovered_labels((value for found in values.values() for value in found), ignore)
+    _check_labels(cases, values, labels, findings)
+
+    duplicates = _duplicates(checked)
+    findings.warnings += leaks(splits, cases, duplicates)
+    findings.warnings += _capped([f"Duplicate scans: {some(names)} have the same voxels." for names in duplicates])
+    findings.warnings += _capped([note for result in checked.values() for note in result.notes])
+    findings.raise_faults(root)
+    findings.warnings += _label_warnings(values, labels, splits[config.fold])
+    stats = {name: result.stats for name, result in checked.items()}
+    return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings.warnings))
+
+
+def _check_cases(
+    cases: Mapping[str, Case], options: ReadOptions, ignore: int | None, memos: Path, threads: int
+) -> dict[str, CheckedCase | FaultyCase]:
+    pool = ThreadPoolExecutor(max(1, min(threads, _MOST_THREADS)))
+    try:
+        results = pool.map(lambda case: cached_check(case, options, ignore, memos), cases.values())
+        return dict(zip(cases, console.track(results, "Checking cases", len(cases)), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset.
+
+
+def _check_channels(
+    cases: Mapping[str, Case], checked: Mapping[str, CheckedCase], declared: tuple[str, ...], findings: Findings
+) -> tuple[str, ...]:
+    counts = {name: len(result.stats.intensity_range) for name, result in checked.items()}
+    frequency = Counter(counts.values())
+    usual = max(frequency, key=lambda count: (frequency[count], count), default=1)
+    names = declared or tuple(f"channel_{index}" for index in range(usual))
+    expected = f"the dataset declares {len(names)} ({some(names)})" if declared else f"other cases have {usual}"
+    findings.faults += [
+        f"Case {name} ({some(cases[name].images)}) has {counted(count, 'channel')}, and {expected}. "
+        + ("Add the missing channel." if count < len(names) else "Remove the extra channel, or declare it.")
+        for name, count in counts.items()
+        if count != len(names)
+    ]
+    return names
+
+
+def _check_labels(
+    cases: Mapping[str, Case], values: Mapping[str, Iterable[int]], labels: LabelSet, findings: Findings
+) -> None:
+    known = {*labels.values, labels.ignore}
+    for name, found in values.items():
+        if undeclared := sorted(set(found) - known):
+            findings.faults.append(
+                f"{cases[name].label} has the undeclared label value {some(undeclared)}; declared are "
+                f"{some(labels.values, 16)}. Fix the mask, name every value in data.labels, or set data.ignore_label."
+            )
+    if not findings.faults and all(set(found) <= {0, labels.ignore} for found in values.values()):
+        findings.faults.append("Every label file is empty, so there is nothing to learn. Check that they are masks.")
+
+
+def _label_warnings(values: Mapping[str, Iterable[int]], labels: LabelSet, split: Split) -> list[str]:
+    warnings = []
+    trained = {value for name in split.train for value in values[name]}
+    if absent := [name for name, region in labels.structures.items() if trained.isdisjoint(region)]:
+        warnings.append(f"No training case has a voxel of {some(absent)}, so the network cannot learn that.")
+    if empty := [name for name, found in values.items() if set(found) <= {0, labels.ignore}]:
+        warnings.append(f"The label is empty in {counted(len(empty), 'case')}: {some(empty)}.")
+    if lost := unpaintable_values(labels):
+        warnings.append(
+            f"Masks cannot show the label value {some(lost)}, where regions overlap. Declare a region for it."
+        )
+    return warnings
+
+
+def _duplicates(checked: Mapping[str, CheckedCase]) -> list[list[str]]:
+    by_scan: dict[str, list[str]] = {}
+    for name, result in checked.items():
+        by_scan.setdefault(result.scan_digest, []).append(name)
+    return [names for names in by_scan.values() if len(names) > 1]
+
+
+def _capped(warnings: list[str]) -> list[str]:
+    more = len(warnings) - _MOST_NOTES
+    return warnings[:_MOST_NOTES] + ([f"Not shown: {counted(more, 'more warning')} like these."] if more > 0 else [])

@@ -1,0 +1,52 @@
+"""What medtrain knows of a dataset once it has been read and checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from medtrain.imaging.labels import LabelSet
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    images: tuple[Path, ...]
+    """One file per channel, or one file that holds several along its fourth axis."""
+    label: Path | None = None
+    subject: str | None = None
+    fold: int | None = None
+
+
+@dataclass(frozen=True)
+class CaseStats:
+    """What one reading of a case showed. Shape and spacing are in RAS axis order."""
+
+    digest: str
+    """Of the bytes of the case's files, so it survives a move and changes with any edit."""
+    shape: tuple[int, int, int]
+    spacing: tuple[float, float, float]
+    label_voxels: dict[int, int]
+    intensity_range: tuple[tuple[float, float], ...]
+    """Lowest and highest value, per channel."""
+    foreground_sample: tuple[tuple[float, ...], ...]
+    """A few hundred intensities from labelled voxels, per channel; none if the case is empty."""
+    label_centres: dict[int, tuple[float, float, float]]
+    """Each label value's centre of mass, from 0 to 1 along each axis."""
+
+
+@dataclass(frozen=True)
+class Split:
+    train: tuple[str, ...]
+    val: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A dataset that has passed the check. Cases are keyed by name, in sorted order."""
+
+    root: Path
+    cases: dict[str, Case]
+    stats: dict[str, CaseStats]
+    channel_names: tuple[str, ...]
+    labels: LabelSet
+    splits: tuple[Split, ...]
+    warnings: tuple[str, ...]

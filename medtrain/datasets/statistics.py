@@ -1,0 +1,122 @@
+"""One reading of one case: its statistics, or everything that is wrong with its files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from medtrain.datasets.dataset import Case, CaseStats
+from medtrain.datasets.findings import Findings
+from medtrain.errors import UserError
+from medtrain.imaging.filenames import volume_files
+from medtrain.imaging.nifti import ReadOptions, Volume, read_image, read_label
+
+_SAMPLE_SIZE = 200
+_SAMPLE_POOL = 100_000
+_SLAB_VOXELS = 1 << 20
+_MOST_LABEL_VALUES = 2000
+_PLAUSIBLE_SPACING = (1e-4, 100.0)
+
+
+@dataclass(frozen=True)
+class CheckedCase:
+    stats: CaseStats
+    scan_digest: str
+    """Of the voxels in RAS order, so a copy is known under another compression, data type or orientation."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FaultyCase:
+    faults: tuple[str, ...]
+    label_values: tuple[int, ...]
+    """Empty unless the label could be read."""
+
+
+def case_files(case: Case) -> list[Path]:
+    return [file for path in (*case.images, case.label) if path for file in volume_files(path)]
+
+
+def check_case(case: Case, options: ReadOptions, ignore: int | None) -> CheckedCase | FaultyCase:
+    findings = Findings()
+    image = label = None
+    with findings.collecting():
+        image = read_image(case.images, options)
+    if image is None and len(case.images) > 1:
+        # Reading stops at the first bad channel, and the others may be bad too.
+        for path in filter(Path.exists, case.images):
+            with findings.collecting():
+                read_image([path], options)
+    with findings.collecting():
+        if case.label is None:
+            raise UserError(f"Case {case.name} ({case.images[0]}) has no label. Add one of its name, or remove it.")
+        label = read_label(case.label, options, on=image.grid if image else None)
+        if image is not None:
+            return _measure(case, image, label, ignore)
+    values = _label_statistics(label)[0] if label is not None and image is None else {}
+    return FaultyCase(tuple(findings.faults), tuple(values))
+
+
+def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> CheckedCase:
+    counts, centres = _label_statistics(label)
+    if len(counts) > _MOST_LABEL_VALUES:
+        raise UserError(f"{case.label} has {len(counts):,} different values. Check that it is a mask and not a scan.")
+    ranges = tuple((float(channel.min()), float(channel.max())) for channel in image.voxels)
+    foreground = sum(count for value, count in counts.items() if value not in (0, ignore))
+    sample = _foreground_sample(image.voxels, label.voxels, ignore, stride=foreground // _SAMPLE_POOL + 1)
+    stats = CaseStats(_file_digest(case), image.grid.shape, image.grid.spacing, counts, ranges, sample, centres)
+
+    notes = [*image.notes, *label.notes]
+    notes += [
+        f"Channel {channel} of case {case.name} is {low:g} everywhere."
+        for channel, (low, high) in enumerate(ranges)
+        if low == high
+    ]
+    if min(stats.spacing) < _PLAUSIBLE_SPACING[0] or max(stats.spacing) > _PLAUSIBLE_SPACING[1]:
+        notes.append(f"{case.images[0]} has {image.grid}. Check the unit in its header.")
+    return CheckedCase(stats, hashlib.sha256(image.voxels.data).hexdigest(), tuple(notes))
+
+
+def _file_digest(case: Case) -> str:
+    digest = hashlib.sha256()
+    for file in case_files(case):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _slabs(label: np.ndarray) -> list[slice]:
+    """Parts of the first axis, small enough that the coordinates of their voxels take little memory."""
+    step = max(_SLAB_VOXELS // label[0].size, 1)
+    return [slice(start, start + step) for start in range(0, len(label), step)]
+
+
+def _label_statistics(label: Volume) -> tuple[dict[int, int], dict[int, tuple[float, float, float]]]:
+    """Each value's voxel count and, but for the background, its centre of mass."""
+    sums: dict[int, np.ndarray] = {}
+    for slab in _slabs(label.voxels):
+        part = label.voxels[slab]
+        x, y, z = np.nonzero(part)
+        values, index = np.unique(part[x, y, z], return_inverse=True)
+        moments = np.array([np.bincount(index, weights) for weights in (None, x + slab.start, y, z)])
+        for value, moment in zip(values.tolist(), moments.T, strict=True):
+            sums[value] = sums.get(value, 0) + moment
+    counts = {value: int(sums[value][0]) for value in sorted(sums)}
+    centres = {value: tuple(((sums[value][1:] / n + 0.5) / label.grid.shape).tolist()) for value, n in counts.items()}
+    background = label.voxels.size - sum(counts.values())
+    return ({0: background} if background else {}) | counts, centres
+
+
+def _foreground_sample(
+    image: np.ndarray, label: np.ndarray, ignore: int | None, stride: int
+) -> tuple[tuple[float, ...], ...]:
+    """Evenly spaced ranks of the labelled intensities: no chance is involved, and percentiles are kept."""
+    parts = []
+    for slab in _slabs(label):
+        chosen = np.flatnonzero((label[slab] != 0) & (label[slab] != (ignore or 0)))[::stride]
+        parts.append(np.stack([channel[slab].ravel()[chosen] for channel in image]))
+    ranked = np.sort(np.concatenate(parts, axis=1), axis=1)
+    size = min(_SAMPLE_SIZE, ranked.shape[1])
+    ranks = ((np.arange(size) + 0.5) * ranked.shape[1] / max(size, 1)).astype(int)
+    return tuple(tuple(channel.tolist()) for channel in ranked[:, ranks])

@@ -1,0 +1,74 @@
+"""Case statistics kept on disk, so that each rank and each later run need not read every voxel again."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from medtrain.datasets.dataset import Case, CaseStats
+from medtrain.datasets.statistics import CheckedCase, FaultyCase, case_files, check_case
+from medtrain.errors import UserError
+from medtrain.files import atomic_write
+from medtrain.imaging.nifti import ReadOptions
+
+FORMAT = 1
+"""Part of each memo's key. Raise it when reading or measuring a case gives another result."""
+
+
+def cached_check(case: Case, options: ReadOptions, ignore: int | None, folder: Path) -> CheckedCase | FaultyCase:
+    """`check_case`, from a memo in `folder` if the case's files are untouched since. Faults are never kept."""
+    try:
+        memo = folder / f"{_key(case, options, ignore)}.memo"
+    except (OSError, UserError):  # A file is missing, and the check has the words for that.
+        return check_case(case, options, ignore)
+    checked = _load(memo)
+    if checked is not None:
+        return checked
+    fresh = check_case(case, options, ignore)
+    if isinstance(fresh, CheckedCase):
+        with suppress(OSError):  # A full or read-only cache costs only time.
+            _store(memo, fresh)
+    return fresh
+
+
+def _key(case: Case, options: ReadOptions, ignore: int | None) -> str:
+    # The change time and the inode catch a file replaced by one of the same size and modification time.
+    states = [(str(file), file.stat()) for file in case_files(case)]
+    files = [(name, state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino) for name, state in states]
+    return _checksum(json.dumps([FORMAT, case.name, len(case.images), files, astuple(options), ignore]).encode())
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _store(memo: Path, checked: CheckedCase) -> None:
+    content = json.dumps({"format": FORMAT, **vars(checked), "stats": vars(checked.stats)}).encode()
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(memo) as stream:
+        stream.write(_checksum(content).encode() + b"\n" + content)
+
+
+def _load(memo: Path) -> CheckedCase | None:
+    try:
+        checksum, _, content = memo.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != _checksum(content).encode():
+        return None
+    stored = json.loads(content)
+    stats = stored["stats"]
+    return CheckedCase(
+        CaseStats(
+            stats["digest"],
+            tuple(stats["shape"]),
+            tuple(stats["spacing"]),
+            {int(value): count for value, count in stats["label_voxels"].items()},
+            tuple(map(tuple, stats["intensity_range"])),
+            tuple(map(tuple, stats["foreground_sample"])),
+            {int(value): tuple(centre) for value, centre in stats["label_centres"].items()},
+        ),
+        stored["scan_digest"],
+        tuple(stored["notes"]),
+    )

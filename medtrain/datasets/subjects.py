@@ -1,0 +1,59 @@
+"""Case names as other files spell them, and the `case,subject` table."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from medtrain.datasets.dataset import Case
+from medtrain.datasets.findings import Findings
+from medtrain.datasets.locate import split_channel
+from medtrain.datasets.records import CASE_COLUMNS, SUBJECT_COLUMNS, clean, find_field, pick, read_table, whole_number
+from medtrain.errors import UserError
+from medtrain.imaging.filenames import case_name, name_key
+from medtrain.text import counted, some
+
+
+class CaseNames:
+    """Finds a case by its name, by its file's name or path, or by the number that a spreadsheet made of `007`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_key = {name_key(name): name for name in names}
+        self._by_number: dict[int | None, list[str]] = {}
+        for name in self._by_key.values():
+            self._by_number.setdefault(whole_number(name), []).append(name)
+
+    def find(self, written: object) -> str | None:
+        text = clean(written)
+        file = Path(text.replace("\\", "/"))
+        stem, channel = split_channel(file)
+        for spelling in (text, case_name(file), stem if channel == 0 else text):
+            if name_key(spelling) in self._by_key:
+                return self._by_key[name_key(spelling)]
+        number = whole_number(text)
+        same_number = [] if number is None else self._by_number.get(number, [])
+        return same_number[0] if len(same_number) == 1 else None
+
+
+def with_subjects(cases: Mapping[str, Case], path: Path, findings: Findings) -> dict[str, Case]:
+    """The cases with the subjects that a CSV file gives them. The file may list other cases too."""
+    table = read_table(path, _is_header, "the columns case and subject")
+    names = CaseNames(cases)
+    subjects: dict[str, str] = {}
+    for line, row in table.rows.items():
+        name, subject = names.find(pick(row, *CASE_COLUMNS)), pick(row, *SUBJECT_COLUMNS)
+        if name and subject and name_key(subjects.setdefault(name, subject)) != name_key(subject):
+            findings.faults.append(
+                f"{path}, line {line} gives case {name} the subject '{subject}', and an earlier line gives it "
+                f"'{subjects[name]}'. Keep one."
+            )
+    if not subjects:
+        raise UserError(f"{path} gives no case of this dataset a subject. The cases are named {some(cases, 3)}.")
+    if unlisted := [name for name, case in cases.items() if name not in subjects and case.subject is None]:
+        findings.warnings.append(
+            f"{path} gives no subject for {counted(len(unlisted), 'case')} ({some(unlisted)}); each counts as its own."
+        )
+    return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
+
+
+def _is_header(keys: list[str]) -> bool:
+    return bool(find_field(keys, CASE_COLUMNS) and find_field(keys, SUBJECT_COLUMNS))

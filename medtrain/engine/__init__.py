@@ -1,1 +1,0 @@
-"""The training and validation engines. Start reading at `factory`."""

@@ -1,0 +1,1 @@
+"""Rank-aware ignite handlers and metrics, each with one concern."""

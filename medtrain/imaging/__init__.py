@@ -1,0 +1,1 @@
+"""One volume: file formats, geometry, labels, resampling and pictures."""

@@ -1,0 +1,29 @@
+"""Tidying a predicted mask."""
+
+import cc3d
+import numpy as np
+
+from medtrain.imaging.grid import enclosing
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.resampling import class_boxes
+
+
+def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:
+    """A copy of `mask` in which each structure keeps only its largest 26-connected part.
+
+    Voxels that leave a region fall back to the last earlier region that encloses it, or else to background.
+    """
+    result = mask.copy()
+    # Structures are small beside the scan, so each is searched in its own box.
+    boxes = {labels.values[index]: box for index, box in class_boxes(labels.to_indices(mask)).items()}
+    earlier: list[tuple[set[int], int]] = []
+    for values, painted in zip(labels.structures.values(), labels.painted, strict=True):
+        fallback = next((value for region, value in reversed(earlier) if region > set(values)), 0)
+        earlier.append((set(values), painted))
+        if present := [boxes[value] for value in values if value in boxes]:
+            box = enclosing(present)
+            parts, count = cc3d.connected_components(np.isin(result[box], values), connectivity=26, return_N=True)
+            if count > 1:
+                largest = 1 + np.bincount(parts[parts > 0])[1:].argmax()
+                result[box][(parts > 0) & (parts != largest)] = fallback
+    return result

@@ -1,0 +1,185 @@
+"""Segment files with a trained run, on any number of ranks."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from medtrain import console
+from medtrain.config.schema import LaunchConfig
+from medtrain.config.settings import seconds
+from medtrain.datasets.dataset import Case
+from medtrain.datasets.layouts import find_inputs
+from medtrain.distributed.launch import launch
+from medtrain.distributed.world import World
+from medtrain.errors import RunFailed, UserError
+from medtrain.imaging.filenames import volume_files
+from medtrain.imaging.nifti import ReadOptions
+from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs
+from medtrain.inference.segmenter import Segmenter
+from medtrain.inference.trained import TrainedRun, open_runs
+from medtrain.nn.precision import inference_dtype, numerics
+from medtrain.text import counted
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Job:
+    runs: Sequence[TrainedRun]
+    cases: Sequence[Case]
+    outputs: Outputs
+    reading: ReadOptions
+    overlap: float
+    window_batch: int
+    mirror: bool
+    skip_existing: bool
+
+
+def predict(
+    run: PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    weights: str = "final",
+    mirror: bool = False,
+    largest_component: bool = False,
+    probabilities: bool = False,
+    skip_existing: bool = False,
+    trust_code: bool = False,
+    overlap: float | None = None,
+    window_batch: int | None = None,
+    affine: str | None = None,
+    max_voxels: int = ReadOptions.max_voxels,
+    nproc: int | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    stall_timeout: str = LaunchConfig.stall_timeout,
+    _fresh_process: bool = False,
+) -> dict[str, Path]:
+    """Write `out/<case>.nii.gz` for each scan in `inputs`, and return those paths by case.
+
+    The options are those of `medtrain predict`. A scan that fails does not stop the rest: they are all tried, and then
+    one error names every failure.
+    """
+    _require_within("overlap", overlap, 0, 0.9)
+    counts = {"window-batch": window_batch, "max-voxels": max_voxels, "nproc": nproc, "threads": threads}
+    for name, count in counts.items():
+        _require_within(name, count, 1, None)
+    _require_one_of("weights", weights, ("final", "best"))
+    _require_one_of("affine", affine, ("qform", "sform"))
+    _require_one_of("device", device, ("auto", "cpu", "cuda"))
+    try:
+        seconds(stall_timeout)
+    except ValueError as error:
+        raise UserError(f"--stall-timeout is not allowed: {error}") from None
+
+    runs = open_runs(Path(run), weights, trust_code)
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    cases = find_inputs([Path(path) for path in paths], runs[0].plan.in_channels, runs[0].plan.channel_names)
+    outputs = Outputs(Path(out).absolute(), largest_component, probabilities)
+    _refuse_to_overwrite(cases, outputs)
+    trained_with = runs[0].config
+    job = _Job(
+        runs,
+        cases,
+        outputs,
+        ReadOptions(affine or trained_with.data.affine, max_voxels),
+        trained_with.validation.overlap if overlap is None else overlap,
+        window_batch or trained_with.validation.window_batch,
+        mirror,
+        skip_existing,
+    )
+    settings = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
+    launch(partial(_predict_on_rank, job), settings, _fresh_process)
+    return {case.name: outputs.mask(case) for case in cases}
+
+
+def _require_within(option: str, value: float | None, least: float, most: float | None) -> None:
+    if value is not None and not (value >= least and (most is None or value <= most)):
+        wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise UserError(f"--{option} is {value}. Give a number {wanted}.")
+
+
+def _require_one_of(option: str, value: str | None, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"--{option} is '{value}'. Give one of: {', '.join(choices)}.")
+
+
+def _refuse_to_overwrite(cases: Sequence[Case], outputs: Outputs) -> None:
+    """Files are compared and not their names, which links and case-blind file systems can make differ."""
+    sources: dict[object, Path] = {}
+    for volume in filter(None, (volume for case in cases for volume in (*case.images, case.label))):
+        with suppress(UserError):  # half of a .hdr/.img pair fails by itself when it is read
+            sources |= {_identity(file): file for file in volume_files(volume)}
+    for target in (target for case in cases for target in outputs.files(case)):
+        if source := sources.get(_identity(target)):
+            raise UserError(f"The result {target} would overwrite the input {source}. Choose another --out folder.")
+
+
+def _identity(path: Path) -> tuple[int, int] | str:
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+def _predict_on_rank(job: _Job, world: World) -> None:
+    networks = [run.load_network(world.device) for run in job.runs]
+    cases = world.on_main(partial(_prepare, job))
+
+    def predictor(shared: bool) -> CasePredictor:
+        segmenters = [
+            Segmenter(
+                network,
+                run.plan,
+                world.device,
+                job.overlap,
+                job.window_batch,
+                job.mirror,
+                inference_dtype(run.config.trainer.precision, world.device),
+                world.map_shared if shared else None,
+            )
+            for run, network in zip(job.runs, networks, strict=True)
+        ]
+        return CasePredictor(segmenters, job.reading, job.outputs, world if shared else None)
+
+    # Whole cases are dealt out while there is one for every rank; the ranks share the windows of those left over.
+    dealt = len(cases) - len(cases) % world.size
+    alone, together = predictor(shared=False), predictor(shared=True)
+    turns = [(alone, case) for case in cases[world.rank : dealt : world.size]]
+    turns += [(together, case) for case in cases[dealt:]]
+    with numerics(exact=False, device=world.device):
+        outcomes = [each.predict(case) for each, case in console.track(turns, "Predicting", len(turns))]
+    # Rank 0 writes the shared cases, so its word on them counts.
+    by_case = {outcome.name: outcome for of_rank in reversed(world.gather(outcomes)) for outcome in of_rank}
+    world.on_main(partial(_report, job, [by_case[case.name] for case in cases]))
+
+
+def _prepare(job: _Job) -> list[Case]:
+    """The cases that are still to do. One rank decides, because the others would see files that appear meanwhile."""
+    job.outputs.make_folders()
+    if len(job.runs) > 1:
+        console.say(f"Averaging {len(job.runs)} folds.")
+    if job.mirror and not any(run.plan.mirror_axes for run in job.runs):
+        console.warn("--mirror changes nothing, because the run was trained without mirroring.")
+    return [case for case in job.cases if not (job.skip_existing and job.outputs.is_finished(case))]
+
+
+def _report(job: _Job, outcomes: Sequence[Outcome]) -> None:
+    for note in (note for outcome in outcomes for note in outcome.notes):
+        console.warn(note)
+    failed = [outcome for outcome in outcomes if outcome.error]
+    skipped = len(job.cases) - len(outcomes)
+    console.say(
+        f"Wrote {counted(len(outcomes) - len(failed), 'mask')} to {job.outputs.folder}"
+        + (f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there." if skipped else ".")
+    )
+    if failed:
+        lines = [f"{len(failed)} of {counted(len(outcomes), 'case')} failed:"]
+        lines += [f"  - {outcome.name}: {outcome.error}" for outcome in failed]
+        only_bad_files = all(isinstance(outcome.error, UserError) for outcome in failed)
+        raise (UserError if only_bad_files else RunFailed)("\n".join(lines))

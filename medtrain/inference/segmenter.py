@@ -1,0 +1,153 @@
+"""From a preprocessed image to a mask on the scan's own grid, in bounded memory.
+
+Logits are blended, turned into probabilities, resized and decoded a few rows at a time, so that no step holds a value
+for every class and every voxel. When even one slab of windows is too large, the volume is done in strips.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, combinations
+from typing import Any
+
+import numpy as np
+import torch
+
+from medtrain import heartbeat
+from medtrain.config.schema import ANATOMICAL_AXES
+from medtrain.errors import RunFailed, UserError
+from medtrain.inference.windows import Window, blend, cut, spans, windows_over
+from medtrain.nn.layout import is_channels_last
+from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
+from medtrain.planning.plan import Plan
+
+MapBatches = Callable[[Callable[[Any], torch.Tensor], Sequence[Any]], Iterator[torch.Tensor]]
+"""Like `map`. One that shares the items among ranks must yield every result, in order, on every rank."""
+
+SLAB_BYTES = 2 * 2**30
+BATCH_BYTES = 2**29
+
+
+class Segmenter:
+    """Gaussian sliding-window inference with a network that is already on `device` and in eval mode."""
+
+    def __init__(
+        self,
+        network: torch.nn.Module,
+        plan: Plan,
+        device: torch.device | str,
+        overlap: float = 0.5,
+        window_batch: int = 2,
+        mirror: bool = False,
+        autocast_dtype: torch.dtype | None = None,
+        map_batches: MapBatches | None = None,
+    ) -> None:
+        self.plan, self.device = plan, torch.device(device)
+        self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
+        self._map_batches: MapBatches = map_batches or map
+        window_bytes = plan.out_channels * math.prod(plan.patch_size) * FLOAT_BYTES
+        self._window_batch = max(min(window_batch, BATCH_BYTES // window_bytes), 1)
+        mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in plan.mirror_axes] if mirror else []
+        self._flips = [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
+        self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
+        self.slab_bytes = SLAB_BYTES
+        # Ranks that share windows must cut the same strips, whatever their GPUs.
+        if self.device.type == "cuda" and map_batches is None:
+            self.slab_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
+
+    def segment(self, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
+        """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
+        return segment_together([self], [image], mapping)
+
+    def probability_rows(self, image: np.ndarray, columns: slice) -> Iterator[torch.Tensor]:
+        """Probabilities on the network's grid for `columns` of the second axis, a few rows at a time."""
+        plan = self.plan
+        axes = [
+            spans(*edges, self._overlap, self.device) for edges in zip(image.shape[1:], plan.patch_size, strict=True)
+        ]
+        windows = windows_over(axes, columns)
+        batches = [windows[first : first + self._window_batch] for first in range(0, len(windows), self._window_batch)]
+        outputs = chain.from_iterable(map(_beating, self._map_batches(partial(self._logits, image), batches)))
+        rows = rows_in_a_piece(plan.out_channels * (columns.stop - columns.start) * image.shape[3])
+        for logits in blend(windows, outputs, plan.out_channels, columns, rows):
+            # Checked after blending, where every rank that shares the windows sees the same values.
+            if not logits.sum().isfinite():
+                raise RunFailed(
+                    "The network's output is NaN or infinite. Its weights may have diverged in training, "
+                    "or fp16 may have overflowed."
+                )
+            yield _softmax(logits) if plan.activation == "softmax" else logits.sigmoid()
+
+    @torch.no_grad()
+    def _logits(self, image: np.ndarray, windows: Sequence[Window]) -> torch.Tensor:
+        batch = cut(image, windows, self.plan.patch_size).to(self.device, memory_format=self._memory_format)
+        if not self._flips:
+            return self._forward(batch)
+        total = self._forward(batch.clone()).clone()
+        for dims in self._flips:
+            total += self._forward(batch.flip(dims)).flip(dims)
+        return total.div_(len(self._flips) + 1)
+
+    def _forward(self, batch: torch.Tensor) -> torch.Tensor:
+        expected = (len(batch), self.plan.out_channels, *self.plan.patch_size)
+        with torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
+            output = self._network(batch)
+        heartbeat.beat()
+        logits = output[0] if isinstance(output, list | tuple) else output
+        if not isinstance(logits, torch.Tensor) or logits.shape != expected:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+            raise UserError(
+                f"In eval mode the network returned {found}, and the plan needs logits of shape {expected}. "
+                "Check the model's output channels, and that it keeps the size of its input."
+            )
+        return logits.as_subclass(torch.Tensor).float()
+
+
+@torch.no_grad()
+def segment_together(
+    segmenters: Sequence[Segmenter],
+    images: Sequence[np.ndarray],
+    mapping: GridMapping,
+    probabilities: np.ndarray | None = None,
+) -> np.ndarray:
+    """The mask from the mean probabilities of segmenters that share a geometry, each given its own image.
+
+    That mean is also written to `probabilities`, which may be a file mapped into memory.
+    """
+    plan, grid = segmenters[0].plan, mapping.shape
+    slab_values = len(segmenters) * plan.out_channels * min(plan.patch_size[0], grid[0]) * math.prod(grid[1:])
+    strips = math.ceil(slab_values * FLOAT_BYTES / segmenters[0].slab_bytes)
+
+    def mean_probabilities(columns: slice) -> Iterator[torch.Tensor]:
+        streams = [each.probability_rows(image, columns) for each, image in zip(segmenters, images, strict=True)]
+        return map(_mean, zip(*streams, strict=True))
+
+    mask = np.empty(mapping.scan_shape, dtype=plan.labels.mask_dtype)
+    for place, piece in mapping.probabilities_back(mean_probabilities, strips):
+        mask[place] = _decoded(piece, plan)
+        if probabilities is not None:
+            probabilities[:, *place] = piece.cpu().numpy()
+        heartbeat.beat()
+    return mask
+
+
+def _decoded(probabilities: torch.Tensor, plan: Plan) -> np.ndarray:
+    if probabilities.is_cuda and plan.activation == "softmax":
+        # One number per voxel crosses to the host, not one per class.
+        return np.array(plan.labels.values, dtype=plan.labels.mask_dtype)[probabilities.argmax(0).cpu().numpy()]
+    return plan.labels.decode(probabilities.cpu().numpy(), plan.activation)
+
+
+def _softmax(logits: torch.Tensor) -> torch.Tensor:
+    """Over the channels of a C×X×Y×Z tensor, without moving channels that are stored last."""
+    return logits.softmax(0) if logits.stride(0) > 1 else logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
+
+
+def _mean(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    return pieces[0] if len(pieces) == 1 else sum(pieces[1:], start=pieces[0]) / len(pieces)
+
+
+def _beating(batch: torch.Tensor) -> torch.Tensor:
+    """A batch that another rank computed is progress too."""
+    heartbeat.beat()
+    return batch

@@ -1,0 +1,116 @@
+"""A finished run folder, read as one that a stranger may have written."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medtrain.config.compose import resolve
+from medtrain.config.layers import CONFIG_FORMAT, read_yaml
+from medtrain.config.schema import ANATOMICAL_AXES, Config
+from medtrain.config.settings import check_limits
+from medtrain.errors import UserError
+from medtrain.files import require_format
+from medtrain.inference.trust import reasons_to_distrust
+from medtrain.nn.network import build_network
+from medtrain.planning.mirroring import mirror_chances
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir
+from medtrain.runs.weights import read_weights
+
+_SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
+    ("data", "affine"): str,
+    ("trainer", "precision"): str,
+    ("trainer", "channels_last"): bool,
+    ("validation", "overlap"): (int, float),
+    ("validation", "window_batch"): int,
+}
+_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "patch_size")
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    plan: Plan
+    config: Config
+    """The model and the few settings that inference uses. All else is left at its default, unread."""
+    weights: Path
+
+    def load_network(self, device: torch.device) -> torch.nn.Module:
+        network = build_network(self.config.model, self.plan, device, self.config.trainer.channels_last)
+        try:
+            network.load_state_dict(read_weights(self.weights))
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.weights} does not fit the model in the run's config.yaml. Restore the files that training "
+                f"wrote. {' '.join(str(error).split())[:400]}"
+            ) from None
+        return network.eval()
+
+
+def open_runs(folder: Path, weights: str = "final", trust_code: bool = False) -> list[TrainedRun]:
+    """The run in `folder`, or each fold of a cross-validation. `weights` is `final` or `best`."""
+    if not folder.is_dir():
+        raise UserError(f"There is no run folder {folder}. Give the folder that holds plan.json and model.pt.")
+    whole = RunDir(folder.absolute())
+    folds = [] if whole.model.exists() else list(whole.folds().values())
+    runs = [_open_run(run, weights, trust_code) for run in folds or [whole]]
+    for name in _SHARED_BY_FOLDS:
+        if any(getattr(run.plan, name) != getattr(runs[0].plan, name) for run in runs):
+            raise UserError(
+                f"The folds in {folder} differ in their plans' {name}, so they cannot be averaged. "
+                f"Predict with one of them, such as {folds[0].path}."
+            )
+    return runs
+
+
+def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
+    for file in (run.plan, run.config):
+        if not file.is_file():
+            raise UserError(f"{run.path} has no {file.name}. Give a folder that `medtrain train` wrote.")
+    plan, stored = Plan.load(run.plan), read_yaml(run.config)
+    require_format(stored.get("format"), CONFIG_FORMAT, run.config)
+    config = _inference_config(stored, run.config)
+    if trust_code:
+        config = resolve(config, plan.variables())
+    elif reasons := list(reasons_to_distrust(config.model, "model")):
+        lines = [f"Building the network in {run.config} could run any code:", *(f"  - {each}" for each in reasons)]
+        raise UserError("\n".join([*lines, "If you trust whoever made this run, add --trust-code."]))
+    return TrainedRun(_with_trained_mirroring(plan, stored.get("transforms")), config, _weights_file(run, weights))
+
+
+def _with_trained_mirroring(plan: Plan, transforms: Any) -> Plan:
+    """The plan allows axes that weak augmentation never uses, and a network is poor on flips that it has not seen."""
+    match transforms:
+        case {"_target_": "medtrain.Augment", "strength": int(strength) | float(strength), "mirror_axes": [*axes]}:
+            given = [axis for axis in ANATOMICAL_AXES if axis in axes]
+            return replace(plan, mirror_axes=tuple(mirror_chances(strength, given)))
+    return plan
+
+
+def _inference_config(stored: dict[str, Any], path: Path) -> Config:
+    """Not by `load_config`, which would follow the file's `defaults` list and call its resolvers."""
+    model = stored.get("model")
+    if not isinstance(model, dict) or not isinstance(model.get("_target_"), str):
+        raise UserError(f"{path} has no model._target_. Restore the file that training wrote.")
+    config = Config(model=model)
+    for (section, name), kind in _SETTINGS_FOR_INFERENCE.items():
+        value = stored[section].get(name) if isinstance(stored.get(section), dict) else None
+        if isinstance(value, kind):
+            setattr(getattr(config, section), name, value)
+        elif value is not None:
+            raise UserError(f"{path} has {section}.{name}={value!r}. Restore the file that training wrote.")
+    check_limits(config)
+    return config
+
+
+def _weights_file(run: RunDir, weights: str) -> Path:
+    path = run.best if weights == "best" else run.model
+    if path.is_file():
+        return path
+    if weights == "best":
+        raise UserError(
+            f"There is no {path}: the run has not been validated, or was copied without it. Drop --weights."
+        )
+    so_far = ", or add --weights best for its best weights so far" if run.best.is_file() else ""
+    raise UserError(f"{run.path} has no {path.name}, so its training has not finished. Resume it{so_far}.")

@@ -1,0 +1,1 @@
+"""Networks, losses, optimisers and schedules. Nothing here knows of a run or an engine."""

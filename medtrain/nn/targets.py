@@ -1,0 +1,42 @@
+"""From class indices to what losses and metrics take."""
+
+import numpy as np
+import torch
+
+from medtrain.nn.losses import IGNORED
+from medtrain.planning.plan import Plan
+
+
+class Targets:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._softmax = plan.activation == "softmax"
+        self._ignore_index = None if plan.labels.ignore is None else plan.labels.ignore_index
+        self._structures = len(plan.labels.structures)
+        self._members = np.argwhere(plan.labels.membership()).tolist()
+        self._classes = torch.arange(len(plan.labels.values), device=device).view(1, -1, 1, 1, 1)
+
+    def for_loss(self, indices: torch.Tensor) -> torch.Tensor:
+        """Class indices (B×1×…) under softmax, and a 0-or-1 channel per structure under sigmoid."""
+        target = indices if self._softmax else self._channels(indices).float()
+        return target if self._ignore_index is None else target.masked_fill(indices == self._ignore_index, IGNORED)
+
+    def for_metrics(self, predicted: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Prediction and label with a 0-or-1 channel per network output, both empty at ignored voxels.
+
+        `predicted` is logits, or class indices if it has an integer type.
+        """
+        if not predicted.is_floating_point():
+            channels = self._channels(predicted)
+        else:
+            channels = self._channels(predicted.argmax(1, keepdim=True)) if self._softmax else predicted > 0
+        if self._ignore_index is not None:
+            channels = channels & (indices != self._ignore_index)
+        return channels.float(), self._channels(indices).float()
+
+    def _channels(self, indices: torch.Tensor) -> torch.Tensor:
+        if self._softmax:
+            return indices == self._classes
+        channels = indices.new_zeros((len(indices), self._structures, *indices.shape[2:]), dtype=torch.bool)
+        for structure, index in self._members:
+            channels[:, structure] |= indices[:, 0] == index
+        return channels

@@ -1,0 +1,93 @@
+"""The default augmentation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter
+from scipy.spatial.transform import Rotation
+
+from medtrain.config.schema import ANATOMICAL_AXES
+from medtrain.imaging.resampling import resize
+from medtrain.planning.mirroring import mirror_chances
+from medtrain.planning.planner import THICK_SLICE_RATIO
+
+_WARP_CHANCE = 0.5
+
+
+class Augment:
+    """Rotation, zoom, mirroring, noise, blur, gain, contrast, low resolution and gamma.
+
+    `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies.
+
+    It is best first in a `Compose`, where a rotation can fill the patch's corners from its volume. The arithmetic is
+    NumPy's, whose sums, unlike torch's, do not change with the number of threads.
+    """
+
+    def __init__(
+        self, strength: float = 1.0, mirror_axes: Sequence[str] = (), degrees: float = 30.0, zoom: float = 1.4
+    ) -> None:
+        if not 0 <= strength <= 1:
+            raise ValueError(f"strength must be from 0 to 1, but is {strength}")
+        if not set(mirror_axes) <= set(ANATOMICAL_AXES):
+            raise ValueError(f"mirror_axes must be among {', '.join(ANATOMICAL_AXES)}")
+        self.strength, self.degrees, self.zoom = strength, degrees, zoom
+        chances = mirror_chances(strength, mirror_axes)
+        self._mirror_chances = {1 + ANATOMICAL_AXES.index(axis): chance for axis, chance in chances.items()}
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        if self.strength == 0:
+            return sample
+        # The sampler has seeded the global generator for this patch.
+        random = np.random.default_rng(np.random.randint(2**32, dtype=np.uint32))
+        matrix = self._warp(random, np.array(sample["source"].spacing))
+        image, label = sample["image"], sample["label"]
+        if matrix is not None:
+            image, label = sample["source"].holding(image, label).cut_warped(matrix)
+        image = torch.from_numpy(np.stack([self._vary_intensity(channel, random) for channel in np.asarray(image)]))
+        if flips := [axis for axis, chance in self._mirror_chances.items() if random.random() < chance]:
+            image, label = image.flip(flips), label.flip(flips)
+        return {**sample, "image": image, "label": label}
+
+    def _happens(self, chance: float, random: np.random.Generator) -> bool:
+        return random.random() < chance * self.strength
+
+    def _warp(self, random: np.random.Generator, spacing: np.ndarray) -> np.ndarray | None:
+        if random.random() >= _WARP_CHANCE:
+            return None
+        angles = random.uniform(-self.degrees, self.degrees, 3) * self.strength
+        scales = np.full(3, self.zoom ** (random.uniform(-1, 1) * self.strength))
+        if spacing.max() >= THICK_SLICE_RATIO * spacing.min():
+            # Between thick slices there is nothing to interpolate, so the warp stays in their plane.
+            angles *= np.arange(3) == spacing.argmax()
+            scales[spacing.argmax()] = 1
+        return Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * scales
+
+    def _vary_intensity(self, channel: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        if self._happens(0.1, random):
+            channel = channel + random.uniform(0, 0.2) * random.standard_normal(channel.shape, dtype=np.float32)
+        if self._happens(0.1, random):
+            channel = gaussian_filter(channel, random.uniform(0.5, 1.0))
+        if self._happens(0.15, random):
+            channel = channel * random.uniform(0.75, 1.25)
+        if self._happens(0.15, random):
+            mean = channel.mean()
+            channel = np.clip(mean + (channel - mean) * random.uniform(0.75, 1.25), channel.min(), channel.max())
+        if self._happens(0.125, random):
+            coarse = np.ceil(np.multiply(channel.shape, random.uniform(0.5, 1.0))).astype(int).tolist()
+            channel = resize(resize(channel, coarse), channel.shape)
+        if self._happens(0.1, random):
+            channel = -_gamma(-channel, random.uniform(0.7, 1.5))
+        if self._happens(0.3, random):
+            channel = _gamma(channel, random.uniform(0.7, 1.5))
+        return channel
+
+
+def _gamma(channel: np.ndarray, exponent: float) -> np.ndarray:
+    """A gamma curve that keeps the channel's mean and spread."""
+    low, span = channel.min(), np.ptp(channel)
+    if span == 0:
+        return channel
+    curved = ((channel - low) / span) ** exponent
+    return (curved - curved.mean()) * (channel.std() / curved.std()) + channel.mean()

@@ -1,0 +1,131 @@
+"""Each case is preprocessed once, into a file named after its source's bytes and the settings, so none is stale.
+
+There are no locks. Entries appear whole, and jobs that build the same one write the same bytes.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from medtrain import console
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.dataset import Dataset
+from medtrain.errors import UserError
+from medtrain.imaging.nifti import ReadOptions, read_image, read_label
+from medtrain.imaging.resampling import class_boxes
+from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
+from medtrain.planning.plan import Plan
+from medtrain.planning.preprocess import preprocess
+
+__all__ = ["CachedCase", "CaseCache", "cache_root"]
+
+POSITIONS_PER_CLASS = 2000
+OPEN_CASES = 32
+"""Each holds a file descriptor and page tables. Mapping one again takes a tenth of a millisecond."""
+_MOST_THREADS = 8
+"""Each thread holds a whole case in memory."""
+_ELSEWHERE = "Set data.cache_dir or MEDTRAIN_CACHE to another folder."
+
+_mapped = lru_cache(maxsize=OPEN_CASES)(map_entry)
+
+
+def cache_root(config: DataConfig) -> Path:
+    """The cache folder, created if need be."""
+    chosen = config.cache_dir or os.environ.get("MEDTRAIN_CACHE")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "medtrain")
+    try:
+        root = Path(chosen or default).expanduser().resolve()
+    except RuntimeError as error:
+        raise UserError(f"Cannot find the cache folder {chosen or default}: {error} {_ELSEWHERE}") from None
+    if config.root is not None and root.is_relative_to(Path(config.root).resolve()):
+        raise UserError(f"The cache folder {root} is inside the dataset, which medtrain never writes to. {_ELSEWHERE}")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create the cache folder {root}: {error.strerror}. {_ELSEWHERE}") from None
+    if not os.access(root, os.W_OK | os.X_OK):
+        raise UserError(f"The cache folder {root} is not writable. {_ELSEWHERE}")
+    return root
+
+
+class CaseCache:
+    """A dataset's cases as a plan preprocesses them. It holds no open file, so it can be pickled or forked."""
+
+    def __init__(self, dataset: Dataset, plan: Plan, root: Path, options: ReadOptions) -> None:
+        self._cases, self._plan, self._root, self._options = dataset.cases, plan, root, options
+        settings = {
+            "format": FORMAT,
+            "affine": options.affine,
+            "spacing": plan.spacing,
+            "normalization": [channel.to_json() for channel in plan.normalization],
+            "values": plan.labels.values,
+            "ignore": plan.labels.ignore,
+        }
+        self._entries = {}
+        for name, stats in dataset.stats.items():
+            key = hashlib.sha256(json.dumps([stats.digest, settings]).encode()).hexdigest()[:32]
+            self._entries[name] = root / "cases" / key[:2] / f"{key}.case"
+
+    def fill(self, names: Iterable[str], threads: int) -> None:
+        """Build every entry that is missing or damaged."""
+        one_name_per_entry = {self._entries[name]: name for name in names}
+        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+        try:
+            jobs = [pool.submit(self._ensure, name) for name in one_name_per_entry.values()]
+            for job in console.track(as_completed(jobs), "Preprocessing", len(jobs)):
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            _mapped.cache_clear()
+
+    def open(self, name: str) -> CachedCase:
+        try:
+            return _mapped(self._entries[name])
+        except FileNotFoundError:  # the cache was cleared during the run
+            self._ensure(name)
+            return _mapped(self._entries[name])
+
+    def _ensure(self, name: str) -> None:
+        if is_intact(self._entries[name]):
+            return
+        case = self._preprocessed(name)
+        # Replacing an entry that another job has just built and mapped would pull it from under that job on NFS.
+        if is_intact(self._entries[name]):
+            return
+        try:
+            write_entry(self._entries[name], case)
+        except OSError as error:
+            raise UserError(f"Cannot write to the cache {self._root}: {error.strerror}. {_ELSEWHERE}") from None
+
+    def _preprocessed(self, name: str) -> CachedCase:
+        case = self._cases[name]
+        if case.label is None:
+            raise UserError(f"Case '{name}' has no label, so it can be neither trained nor validated on.")
+        scan = read_image(case.images, self._options)
+        grid = scan.grid
+        image, mapping = preprocess(scan.voxels, grid.spacing, self._plan)
+        del scan
+        classes = self._plan.labels.to_indices(read_label(case.label, self._options, on=grid).voxels)
+        label = mapping.classes_forward(classes)
+        return CachedCase(image, label, _foreground_positions(label, self._plan.labels.ignore_index), mapping)
+
+
+def _foreground_positions(label: np.ndarray, ignore_index: int) -> dict[int, np.ndarray]:
+    # Steps of the golden ratio spread evenly, and never fall in with the length of a row as equal steps can.
+    fractions = np.sort(np.arange(POSITIONS_PER_CLASS) * (5**0.5 - 1) / 2 % 1)
+    positions = {}
+    for index, box in class_boxes(label).items():
+        if index == ignore_index:
+            continue
+        found = np.flatnonzero(label[box] == index)
+        if len(found) > POSITIONS_PER_CLASS:
+            found = found[(fractions * len(found)).astype(int)]
+        corner = [edge.start for edge in box]
+        positions[index] = np.stack(np.unravel_index(found, label[box].shape), axis=1) + corner
+    return positions

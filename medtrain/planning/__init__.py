@@ -1,0 +1,1 @@
+"""Every automatic choice, and the preprocessing that follows from it."""

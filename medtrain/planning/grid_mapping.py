@@ -1,0 +1,94 @@
+"""One case's way from its scan's grid to the network's, and back.
+
+Training, validation, `predict`, the report and the exported bundle all go through here. The scan is in RAS axis order:
+its `Grid` turns the axes when the file is read, and turns them back when the mask is written.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from medtrain.imaging.grid import Box
+from medtrain.imaging.resampling import Interpolation, Shape, interpolate, resampled_shape, resize, resize_classes
+from medtrain.planning.plan import Plan
+
+PIECE_BYTES = 2**24
+FLOAT_BYTES = 4
+
+ProbabilityRows = Callable[[slice], Iterable[torch.Tensor]]
+"""Gives C×X×Y×Z probabilities on the network's grid for some columns (a part of Y), a few rows (of X) at a time."""
+
+
+@dataclass(frozen=True)
+class GridMapping:
+    scan_shape: Shape
+    shape: Shape
+    """Of the network's grid."""
+
+    @classmethod
+    def of(cls, voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> "GridMapping":
+        """For a scan's C×X×Y×Z `voxels`, which are `spacing` millimetres apart."""
+        return cls(voxels.shape[1:], resampled_shape(voxels.shape[1:], spacing, plan.spacing))
+
+    def image_forward(self, channel: np.ndarray) -> np.ndarray:
+        return resize(channel, self.shape)
+
+    def classes_forward(self, classes: np.ndarray) -> np.ndarray:
+        return resize_classes(classes, self.shape)
+
+    def probabilities_back(self, rows_of: ProbabilityRows, strips: int = 1) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Probabilities on the scan's grid, in small pieces, each with its place in the scan.
+
+        A value for every class and voxel may not fit in memory, so the volume streams through, in `strips` strips.
+        """
+        x, y, z = (Interpolation.between(*edges) for edges in zip(self.shape, self.scan_shape, strict=True))
+        width = self.scan_shape[1]
+        strips = min(strips, width)
+        for start, stop in pairwise(strip * width // strips for strip in range(strips + 1)):
+            strip = slice(start, stop)
+            columns = y.inputs_of(strip)
+            for rows, piece in _resized_rows(rows_of(columns), x, y.part(strip, columns.start), z):
+                yield (rows, strip, slice(None)), piece
+
+
+def rows_in_a_piece(values_per_row: int) -> int:
+    return max(PIECE_BYTES // (values_per_row * FLOAT_BYTES), 1)
+
+
+def _resized_rows(
+    pieces: Iterable[torch.Tensor], x: Interpolation, y: Interpolation, z: Interpolation
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Resize a stream of rows, and give each new row as soon as both of its neighbours have come."""
+    arrived = done = 0
+    previous_row = None
+    for piece in pieces:
+        first, arrived = arrived, arrived + piece.shape[1]
+        ready = int(x.upper.searchsorted(arrived))
+        if previous_row is not None and done < ready and x.lower[done] < first:
+            first, piece = first - 1, _joined(previous_row, piece)
+        at_once = rows_in_a_piece(len(piece) * len(y.weight) * len(z.weight))
+        for start in range(done, ready, at_once):
+            rows = slice(start, min(start + at_once, ready))
+            inputs = x.inputs_of(rows)
+            needed = piece[:, inputs.start - first : inputs.stop - first]
+            yield rows, _resized(needed, (x.part(rows, inputs.start), y, z))
+        done, previous_row = ready, piece[:, -1:]
+
+
+def _has_channels_last(piece: torch.Tensor) -> bool:
+    return piece.stride(0) == 1
+
+
+def _resized(piece: torch.Tensor, axes: Sequence[Interpolation]) -> torch.Tensor:
+    if _has_channels_last(piece):
+        return interpolate(piece.movedim(0, -1), axes).movedim(-1, 0)
+    return interpolate(piece, axes, first_axis=1)
+
+
+def _joined(earlier: torch.Tensor, later: torch.Tensor) -> torch.Tensor:
+    if _has_channels_last(later):
+        return torch.cat([earlier.movedim(0, -1), later.movedim(0, -1)]).movedim(-1, 0)
+    return torch.cat([earlier, later], dim=1)

@@ -1,0 +1,42 @@
+"""From a scan's voxels to the image that the network sees.
+
+Only element-wise NumPy and sums in a fixed order are used, so the number of threads cannot change a bit.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from medtrain.planning.grid_mapping import GridMapping
+from medtrain.planning.plan import Normalization, Plan
+
+
+def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tuple[np.ndarray, GridMapping]:
+    """C×X×Y×Z voxels, normalised and on the network's grid, and the mapping that leads there and back."""
+    mapping = GridMapping.of(voxels, spacing, plan)
+    image = np.empty((len(voxels), *mapping.shape), dtype=np.float32)
+    for result, channel, normalization in zip(image, voxels, plan.normalization, strict=True):
+        result[...] = mapping.image_forward(normalize(channel, normalization))
+    return image, mapping
+
+
+def normalize(channel: np.ndarray, normalization: Normalization) -> np.ndarray:
+    # Sums follow memory order, which would otherwise depend on how the file was oriented.
+    channel = np.ascontiguousarray(channel, dtype=np.float32)
+    if normalization.scheme == "none":
+        return channel
+    if normalization.scheme == "ct":
+        channel = channel.clip(normalization.low, normalization.high)
+        centre, scale = normalization.mean, normalization.std
+    elif normalization.scheme == "minmax":
+        centre = float(channel.min())
+        scale = float(channel.max()) - centre
+    else:
+        centre = float(channel.mean(dtype=np.float64))
+        scale = math.sqrt(sum(np.square(plane.astype(np.float64) - centre).sum() for plane in channel) / channel.size)
+    result = np.empty_like(channel)
+    # Plane by plane, float64 costs no memory and no range of intensities overflows.
+    for target, plane in zip(result, channel, strict=True):
+        target[...] = (plane.astype(np.float64) - centre) / (scale or 1.0)
+    return result

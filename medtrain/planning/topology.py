@@ -1,0 +1,83 @@
+"""Patch sizes, and the strides and kernels of a U-Net that fits them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from medtrain.errors import UserError
+from medtrain.imaging.resampling import Shape
+
+FEWEST_LEVELS = 3
+EDGE_MULTIPLE = 8
+"""Planned edges divide by this, so that networks with three fixed halvings take them too."""
+SMALLEST_FEATURE_EDGE = 4
+UNIT_STRIDE = (1, 1, 1)
+
+
+def fit_patch(shape: Sequence[int], spacing: Sequence[float], voxels: int, levels: int, cover: bool) -> Shape:
+    """A patch of at most `voxels` for volumes of `shape`, as near to a cube in millimetres as they allow.
+
+    Edges are rounded up if the patch should `cover` the volume, and otherwise down, which spends nothing on padding.
+    """
+    patch = _snapped(shape, spacing, levels, up=cover)
+    while math.prod(patch) > voxels and max(patch) > 2 * EDGE_MULTIPLE:
+        longest = max(range(3), key=lambda axis: (patch[axis] > EDGE_MULTIPLE, patch[axis] * spacing[axis]))
+        patch[longest] -= 1
+        patch = _snapped(patch, spacing, levels, up=False)
+    # Three halvings of 8×8×8 leave one voxel, which no norm layer accepts.
+    return tuple(patch) if max(patch) > EDGE_MULTIPLE else (2 * EDGE_MULTIPLE,) * 3
+
+
+def _snapped(edges: Sequence[int], spacing: Sequence[float], levels: int, up: bool) -> list[int]:
+    """`edges` rounded to what the strides of a network for them divide."""
+    strides = _halvings(edges, spacing, levels, SMALLEST_FEATURE_EDGE, even_only=False)
+    multiples = np.maximum(np.prod(strides, axis=0), EDGE_MULTIPLE).tolist()
+    rounded = math.ceil if up else math.floor
+    return [max(rounded(edge / multiple), 1) * multiple for edge, multiple in zip(edges, multiples, strict=True)]
+
+
+def strides_for(patch: Sequence[int], spacing: Sequence[float], levels: int) -> tuple[Shape, ...]:
+    """Strides that divide `patch`, for at most `levels` levels, with more than one voxel left at the bottom."""
+    for smallest_edge in (SMALLEST_FEATURE_EDGE, 2, 1):
+        depth = levels if smallest_edge == SMALLEST_FEATURE_EDGE else FEWEST_LEVELS
+        strides = _halvings(patch, spacing, depth, smallest_edge, even_only=True)
+        if len(strides) >= FEWEST_LEVELS and math.prod(patch) > np.prod(strides):
+            return tuple(strides)
+    nearest = [max(4 * round(edge / 4), 4) for edge in patch]
+    nearest = nearest if max(nearest) > 4 else [8, 8, 8]
+    raise UserError(
+        f"data.patch_size={_listed(patch)} does not suit a U-Net, which must halve it twice and keep more than one "
+        f"voxel. The nearest size that works is data.patch_size={_listed(nearest)}."
+    )
+
+
+def _listed(edges: Sequence[int]) -> str:
+    return f"[{','.join(map(str, edges))}]"
+
+
+def _halvings(
+    patch: Sequence[int], spacing: Sequence[float], levels: int, smallest_edge: int, even_only: bool
+) -> list[Shape]:
+    """Halve the finest axes first, so that a thick-slice axis waits until the others have caught up with it."""
+    edges, sizes = np.array(patch, dtype=float), np.array(spacing, dtype=float)
+    strides: list[Shape] = [UNIT_STRIDE]
+    while len(strides) < levels:
+        can_halve = (edges >= 2 * smallest_edge) & ((edges % 2 == 0) | (not even_only))
+        if not can_halve.any():
+            break
+        stride = np.where(can_halve & (sizes < 2 * sizes[can_halve].min()), 2, 1)
+        edges, sizes = edges / stride, sizes * stride
+        strides.append(tuple(stride.tolist()))
+    return strides
+
+
+def kernels_for(strides: Sequence[Shape], spacing: Sequence[float]) -> tuple[Shape, ...]:
+    """3×3×3, but flat along an axis for as long as its voxels are twice as thick as the finest."""
+    sizes, full = np.array(spacing, dtype=float), np.zeros(3, dtype=bool)
+    kernels = []
+    for stride in strides:
+        sizes = sizes * stride
+        full |= (sizes < 2 * sizes.min()) | (np.array(stride) > 1)
+        kernels.append(tuple(np.where(full, 3, 1).tolist()))
+    return tuple(kernels)

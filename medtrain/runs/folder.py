@@ -1,0 +1,162 @@
+"""The run folder: its files, its lock and its summary."""
+
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from medtrain import console
+from medtrain.errors import RunFailed, UserError
+from medtrain.files import PARTIAL_SUFFIX, read_json, require_format, write_json
+
+SUMMARY_FORMAT = 1
+# The ranks of a job that was just killed may need a moment to go.
+_LOCK_WAIT_SECONDS = 3
+
+
+def new_run_name() -> str:
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def split(self) -> Path:
+        return self.path / "split.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.pt"
+
+    @property
+    def cases(self) -> Path:
+        return self.path / "cases.csv"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        return self.checkpoints / "best.pt"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def history(self) -> Path:
+        return self.logs / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.pt"
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + ".pt"))
+
+    def fold(self, number: int) -> "RunDir":
+        return RunDir(self.path / f"fold-{number}")
+
+    def folds(self) -> dict[int, "RunDir"]:
+        """The runs inside a cross-validation's folder, in order. A copy such as `fold-0.bak` is none."""
+        names = (re.fullmatch("fold-(0|[1-9][0-9]*)", entry.name) for entry in self.path.glob("fold-*/"))
+        return {number: self.fold(number) for number in sorted(int(name[1]) for name in names if name)}
+
+    def is_completed_at(self, step: int) -> bool:
+        summary = self.read_summary() or {}
+        is_this_end = summary.get("status") == "completed" and summary.get("step") == step
+        return is_this_end and self.model.exists() and self.cases.exists()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for this job. The system drops the lock when its holder dies, however it dies."""
+        with ExitStack() as stack:
+            try:
+                self._refuse_foreign_files()
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS))
+            except Timeout:
+                raise UserError(f"Another job is using {self.path}. Let it end, or choose another run.dir.") from None
+            except OSError as error:
+                raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another run.dir.") from None
+            for folder in (self.path, self.checkpoints):
+                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+            yield
+
+    def _refuse_foreign_files(self) -> None:
+        # The plan is the first file that a run writes.
+        if self.plan.exists() or self.saved_checkpoints():
+            return
+        for path in (self.config, self.split, self.model, self.cases, self.summary, self.best, self.history):
+            if path.exists():
+                raise UserError(
+                    f"{self.path} is no run folder, and a run would overwrite its {path.name}. Choose another run.dir."
+                )
+
+    @contextmanager
+    def logging_to_file(self, rank: int) -> Iterator[None]:
+        """Keep this rank's messages and errors in `logs/`, if its host sees the folder."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                handler = logging.FileHandler(self.logs / f"rank-{rank}.log", encoding="utf-8", errors="replace")
+                handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+                handler.handleError = lambda record: None  # type: ignore[method-assign]
+                console.log.addHandler(handler)
+                stack.callback(_close_log, handler)
+                stack.callback(console.log.removeHandler, handler)
+            yield
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.summary, {"format": SUMMARY_FORMAT, **summary})
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """`None` while the run is going, and after a kill that left no time to write one."""
+        if not self.summary.exists():
+            return None
+        summary = read_json(self.summary)
+        require_format(summary.get("format") if isinstance(summary, dict) else None, SUMMARY_FORMAT, self.summary)
+        return dict(summary)
+
+
+def _close_log(handler: logging.Handler) -> None:
+    with suppress(OSError):  # A full disk may cost the log's last lines, but not the run.
+        handler.close()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a lost permission into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(
+            f"Cannot write {path}: {error.strerror or error}. Earlier checkpoints are kept. "
+            "Free some space or fix the folder's permissions; the same command then resumes."
+        ) from None

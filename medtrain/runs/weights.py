@@ -1,0 +1,101 @@
+"""Reading and writing tensors: bare state dicts, and checkpoints that carry a format number and a checksum."""
+
+import hashlib
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medtrain import heartbeat
+from medtrain.errors import UserError
+from medtrain.files import atomic_write, require_format
+from medtrain.runs.folder import RunDir, writing
+
+CHECKPOINT_FORMAT = 1
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+class Damaged(UserError):
+    """A file's content is not what was written."""
+
+
+def snapshot(value: Any) -> Any:
+    """A copy in plain containers and on the CPU, which training can no longer change."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().as_subclass(torch.Tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, Mapping):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(snapshot, value))
+    return value
+
+
+def checksum(value: Any) -> str:
+    digest = hashlib.sha256()
+
+    def add(item: Any) -> None:
+        if isinstance(item, torch.Tensor):
+            digest.update(f"tensor {item.dtype} {list(item.shape)}".encode())
+            digest.update(item.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(item, Mapping | list | tuple):
+            digest.update(f"{len(item)} items".encode())
+            for part in item.items() if isinstance(item, Mapping) else item:
+                add(part)
+        else:
+            digest.update(repr(sorted(map(repr, item)) if isinstance(item, set) else item).encode())
+
+    add(value)
+    return digest.hexdigest()
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    # torch hides the system's error behind its own when it writes to the file itself.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with writing(path), atomic_write(path) as stream:
+        stream.write(buffer.getbuffer())
+    heartbeat.beat()
+
+
+def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    write_tensors(path, {"format": CHECKPOINT_FORMAT, "checksum": checksum(content), **content})
+
+
+def _read_tensors(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    try:
+        return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
+    except MemoryError:
+        raise
+    except Exception as error:  # Damaged bytes can fail the unpickler in any way.
+        raise Damaged(f"{path} is damaged, or holds more than tensors and plain values.") from error
+
+
+def _verified(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    found, expected = stored.pop("format", None), stored.pop("checksum", None)
+    if isinstance(found, int) and found > CHECKPOINT_FORMAT:
+        require_format(found, CHECKPOINT_FORMAT, path)
+    if found != CHECKPOINT_FORMAT or checksum(stored) != expected:
+        raise Damaged(f"{path} is damaged: its content does not match its checksum.")
+    return stored
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return _verified(_read_tensors(path), path)
+
+
+def read_weights(source: Path) -> dict[str, torch.Tensor]:
+    """The network's tensors from a run folder, a checkpoint or a bare state dict."""
+    path = RunDir(source).model if source.is_dir() else source
+    stored = _read_tensors(path)
+    if "checksum" in stored:
+        return dict(_verified(stored, path)["network"])
+    if not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
+        raise UserError(f"{path} is not a state dict: it has the keys {list(stored)[:8]}. Save the network's own.")
+    return {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in stored.items()}

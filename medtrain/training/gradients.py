@@ -1,0 +1,178 @@
+"""Two ways to the gradient of a global batch: DDP's, and one that gives the same bits on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from medtrain import heartbeat
+from medtrain.distributed.exact_sum import set_mean_gradient
+from medtrain.distributed.whole_batch import batch_norms, sharing_batch
+from medtrain.distributed.world import World
+from medtrain.distributed.wrapping import replicate
+from medtrain.errors import UserError
+from medtrain.nn.losses import Criterion
+from medtrain.patches.sampling import Share
+from medtrain.patches.seeds import Purpose, generator, seed_globals
+from medtrain.training.stopwatch import Stopwatch
+
+
+class Moment(IntEnum):
+    AFTER_BACKWARD = 0
+    BEFORE_STEP = 1
+    BETWEEN_STEPS = 2
+
+
+class Learner(nn.Module):
+    """The network with its objective. DDP wraps this, so it sees one forward however often the network is called."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        criterion: Criterion,
+        objective: Callable,
+        autocast_dtype: torch.dtype | None,
+        channels_last: bool,
+    ) -> None:
+        super().__init__()
+        self.network, self.criterion, self.objective = network, criterion, objective
+        self.autocast_dtype = autocast_dtype
+        self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
+
+    def forward(self, image: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        # Copies, because a network may write into its input.
+        image, target = image.clone(memory_format=self._layout), target.clone()
+        with torch.autocast(image.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+            result = self.objective(self.network, self.criterion, image, target)
+        loss, logits = result if isinstance(result, tuple) else (result, None)
+        # Detached, or DDP would wait for gradients of whatever only the logits depend on.
+        return loss.float().mean(), None if logits is None else logits.detach()
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of the learner on samples that count."""
+
+    rows: slice
+    """Of this rank's batch."""
+    loss: torch.Tensor
+    logits: torch.Tensor | None
+
+
+@dataclass
+class Gradients:
+    """Calling one runs this rank's samples, yields each pass, and leaves the whole batch's gradient in `.grad`."""
+
+    learner: Learner
+    shares: list[Share]
+    seed: int
+    world: World
+    scaler: torch.amp.GradScaler
+    stopwatch: Stopwatch
+
+    @property
+    def batch_size(self) -> int:
+        return self.shares[-1].part.stop
+
+    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+        raise NotImplementedError
+
+    def _rows(self) -> Iterator[tuple[Share, slice]]:
+        start = 0
+        for share in self.shares:
+            yield share, slice(start, start := start + len(share.slots_to_run))
+
+    def seed_moment(self, step: int, moment: Moment) -> None:
+        """What a handler or optimiser draws must be the same on every rank, and after a resume."""
+        self._seed_slot(step, self.batch_size + moment)
+
+    def _seed_slot(self, step: int, slot: int) -> None:
+        seed_globals(generator(self.seed, Purpose.FORWARD, step, slot), self.world.device)
+
+
+@dataclass
+class AveragedGradients(Gradients):
+    def __post_init__(self) -> None:
+        self._replica = replicate(self.learner, self.world)
+        if self.world.size > 1 and self.world.device.type == "cpu":
+            # The first parameter gets its gradient last; the rest of the backward pass is the wait for other ranks.
+            self.learner.trainable()[0].register_post_accumulate_grad_hook(self._start_waiting)
+
+    def _start_waiting(self, _parameter: torch.Tensor) -> None:
+        self.stopwatch.switch("communication")
+
+    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+        for share, rows in self._rows():
+            first = share.slots_to_run[0]
+            self._seed_slot(step, first)
+            with (
+                self._holding_back(share is not self.shares[-1]),
+                sharing_batch(self.world, first - share.part.start, len(share.part), counts=bool(share.slots)),
+            ):
+                loss, logits = self._replica(image[rows], target[rows])
+                # DDP averages over ranks, and the batch's mean is over samples.
+                weight = self.world.size * len(share.slots) / self.batch_size
+                self.scaler.scale(loss * weight).backward()
+            self.stopwatch.switch("compute")
+            heartbeat.beat()
+            if share.slots:
+                yield Pass(rows, loss.detach(), logits)
+
+    def _holding_back(self, more_to_come: bool) -> Any:
+        is_replicated = isinstance(self._replica, DistributedDataParallel)
+        return self._replica.no_sync() if more_to_come and is_replicated else nullcontext()  # type: ignore[operator]
+
+
+class ExactGradients(Gradients):
+    """Each sample runs alone, with its own randomness and from the same buffers, so its rank does not matter."""
+
+    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+        parameters = self.learner.trainable()
+        buffers_before = buffers_after = self._copy_buffers()
+        samples = []
+        for share, rows in self._rows():
+            for row, slot in enumerate(share.slots, start=rows.start):
+                self._set_buffers(buffers_before)
+                self._seed_slot(step, slot)
+                loss, logits = self.learner(image[row : row + 1], target[row : row + 1])
+                self.scaler.scale(loss).backward()
+                samples.append([parameter.grad for parameter in parameters])
+                self.learner.zero_grad()
+                if slot == 0:
+                    buffers_after = self._copy_buffers()
+                heartbeat.beat()
+                yield Pass(slice(row, row + 1), loss.detach(), logits)
+        self._set_buffers(buffers_after)
+        self.scaler.scale(image.new_zeros(()))  # A rank with no sample must start its scaler too.
+        with self.stopwatch.measuring("communication"):
+            self.world.copy_from_main_(list(self.learner.buffers()))
+            set_mean_gradient(parameters, samples, self.batch_size, self.world)
+
+    def _copy_buffers(self) -> list[torch.Tensor]:
+        return [buffer.detach().clone() for buffer in self.learner.buffers()]
+
+    def _set_buffers(self, values: list[torch.Tensor]) -> None:
+        for buffer, value in zip(self.learner.buffers(), values, strict=True):
+            buffer.detach().copy_(value)
+
+
+def refuse_inexact(learner: Learner, compiled: bool) -> None:
+    obstacles = []
+    if layers := list(batch_norms(learner)):
+        obstacles.append(f"batch norm (first in '{layers[0]}') mixes samples: use instance or group norm")
+    if learner.criterion.mixes_samples:
+        obstacles.append(
+            "the loss mixes samples (batch Dice, a sum or class weights): set loss.batch=false, use a mean"
+        )
+    if compiled:
+        obstacles.append("trainer.compile picks kernels by timing them: set it to false")
+    if obstacles:
+        raise UserError("trainer.exact=true cannot be kept, because " + "; and ".join(obstacles) + ".")

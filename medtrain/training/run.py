@@ -1,0 +1,164 @@
+"""A run from start to end: claim the folder, settle the experiment, build the engines, resume, train."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from medtrain import console
+from medtrain.config.compose import to_yaml
+from medtrain.config.schema import Config
+from medtrain.datasets.dataset import Dataset
+from medtrain.datasets.splits import write_splits
+from medtrain.distributed.launch import existing_ranks, launch
+from medtrain.distributed.placement import restartable_job_name
+from medtrain.distributed.signals import signal_name
+from medtrain.distributed.world import World
+from medtrain.errors import Interrupted, UserError
+from medtrain.files import write_text
+from medtrain.nn.network import start_from
+from medtrain.nn.precision import numerics
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir, new_run_name, writing
+from medtrain.runs.weights import checksum
+from medtrain.training.agreement import deciding_settings
+from medtrain.training.announcement import announce
+from medtrain.training.conductor import Conductor
+from medtrain.training.experiment import Experiment, open_dataset_together, set_up, with_plan
+from medtrain.training.factory import build_parts
+from medtrain.training.planning import plan_together
+from medtrain.training.resume import find_resume_point, identity, restore
+from medtrain.training.workflows import Evaluator, Trainer
+
+
+@dataclass(frozen=True)
+class Engines:
+    """One rank's MONAI engines. Attach handlers to them, then call `run`."""
+
+    trainer: Trainer
+    evaluator: Evaluator
+    run_dir: Path
+    _conductor: Conductor
+
+    def attach(self, name: str, handler: Any) -> None:
+        """Attach `handler` to the trainer, and keep its `state_dict` in checkpoints under `name`."""
+        handlers = self._conductor.state.handlers
+        if name in handlers:
+            raise UserError(f"There is a handler named '{name}' already. Choose another name.")
+        handlers[name] = handler
+        handler.attach(self.trainer)
+
+    def run(self) -> dict[str, Any]:
+        """Train, and return the summary with `run_dir` added. After a signal, its `status` is `interrupted`."""
+        self.trainer.run()
+        return self._summary()
+
+    def _summary(self) -> dict[str, Any]:
+        return self._conductor.results.summary | {"run_dir": str(self.run_dir)}
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Start or resume a run, and return its summary with `run_dir` added.
+
+    Under torchrun or srun, or inside a process group of your own, every rank calls this. Otherwise it spawns
+    `launch.nproc` ranks itself. It raises `UserError`, `RunFailed` or `Interrupted`.
+    """
+    return launch_training(config)
+
+
+def launch_training(config: Config, fresh_process: bool = False) -> dict[str, Any]:
+    summary = launch(partial(_train_rank, config), config.launch, fresh_process)
+    _raise_if_interrupted(summary)
+    return summary
+
+
+def _raise_if_interrupted(summary: dict[str, Any]) -> None:
+    if summary.get("status") == "interrupted":
+        raise Interrupted(
+            f"Stopped by {signal_name(summary['signal'])} and saved at step {summary['step']}. "
+            f"To resume, run the same command with run.dir={summary['run_dir']}",
+            summary["signal"],
+        )
+
+
+def _train_rank(config: Config, world: World) -> dict[str, Any]:
+    with open_run(config, world) as engines:
+        summary = engines.run()
+    if summary["status"] == "interrupted":
+        console.claim_error(world.is_main)
+    return summary
+
+
+@contextmanager
+def build_engines(config: Config) -> Iterator[Engines]:
+    """Build this rank's engines, for use inside the `with` block. It joins existing ranks, and spawns none.
+
+    If a signal has stopped the run, the end of the block raises `Interrupted`.
+    """
+    with existing_ranks(config.launch) as world:
+        if world.size == 1 and (config.launch.nproc or 1) > 1:
+            raise UserError("build_engines cannot spawn. Start the script with torchrun, or call train(config).")
+        with open_run(config, world) as engines:
+            yield engines
+    _raise_if_interrupted(engines._summary())
+
+
+@contextmanager
+def open_run(config: Config, world: World) -> Iterator[Engines]:
+    dataset = open_dataset_together(config, world)
+    folder = Path(world.on_main(lambda: config.run.dir or default_folder(config))).absolute()
+    with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
+        yield engines
+
+
+@contextmanager
+def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan | None = None) -> Iterator[Engines]:
+    """`new_plan` spares a new run its planning; a run that resumes keeps its own."""
+    run = RunDir(Path(str(config.run.dir)))
+    with ExitStack() as stack:
+        stack.enter_context(numerics(config.trainer.exact, world.device))
+        world.on_main(lambda: stack.enter_context(run.claimed()))
+        stored_plan, resumed = world.on_main(lambda: find_resume_point(run, config, dataset))
+        experiment = set_up(config, dataset, stored_plan or new_plan or plan_together(config, dataset, world), world)
+        parts = build_parts(experiment, world)
+        # A state that cannot be stored should fail now, not at the first checkpoint.
+        parts.state.handler_states()
+        parts.state.shared_state()
+        if resumed:
+            restore(parts, resumed, experiment.plan)
+        world.on_main(lambda: _write_description(run, config, experiment, resumed))
+        stack.enter_context(run.logging_to_file(world.rank))
+        announce(config, experiment, parts.state.step.gradients)
+        if not resumed and config.trainer.init_from:
+            network = parts.trainer.network
+            world.on_main(lambda: start_from(network, Path(str(config.trainer.init_from))))
+            world.copy_from_main_([*network.parameters(), *network.buffers()])
+        conductor = Conductor(experiment, parts, run, identity(config, dataset, experiment.plan), resumed)
+        parts.trainer.conduct = conductor.conduct
+        with world.watchdog.reporting():
+            yield Engines(parts.trainer, parts.validation.evaluator, run.path, conductor)
+
+
+def default_folder(config: Config) -> str:
+    job = restartable_job_name()
+    # One job may train several configs, and each needs a folder of its own.
+    key = [deciding_settings(config), config.data.root, config.data.split, config.data.subjects]
+    return f"runs/{job}-{checksum(key)[:6]}" if job else f"runs/{new_run_name()}"
+
+
+def _write_description(run: RunDir, config: Config, experiment: Experiment, resumed: dict[str, Any] | None) -> None:
+    with writing(run.path):
+        if not resumed:
+            # Left by a start that reached no checkpoint, perhaps with other settings than these.
+            run.best.unlink(missing_ok=True)
+        if not resumed or "extended_from" in resumed or not (run.plan.exists() and run.config.exists()):
+            experiment.plan.save(run.plan)
+            # With no folder and no budget, so that the file repeats the run and does not resume or replan it.
+            repeat = with_plan(config.in_folder(None), experiment.plan)
+            repeat.trainer.budget = None
+            write_text(run.config, to_yaml(repeat))
+            write_splits(run.split, experiment.dataset.splits)
+        run.checkpoints.mkdir(exist_ok=True)
+        run.logs.mkdir(exist_ok=True)

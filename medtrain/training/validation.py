@@ -1,0 +1,154 @@
+"""Validation by sliding window. Each case is scored once, on its original grid, whatever the number of ranks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Events
+from monai.engines import IterationEvents
+from torch import nn
+
+from medtrain import console
+from medtrain.distributed.world import World
+from medtrain.handlers.metrics import CaseMetric, mean_of_defined
+from medtrain.imaging.nifti import read_grid, read_label
+from medtrain.imaging.preview import overlay
+from medtrain.inference.segmenter import Segmenter
+from medtrain.nn.precision import inference_dtype
+from medtrain.nn.targets import Targets
+from medtrain.patches.seeds import Purpose, generator, seed_globals
+from medtrain.scoring.metrics import Score, score_case
+from medtrain.scoring.summary import mean_dice
+from medtrain.training.experiment import Experiment
+from medtrain.training.step import EngineOutput
+from medtrain.training.workflows import Evaluator
+
+
+@dataclass(frozen=True)
+class Report:
+    scores: list[Score]
+    dice: dict[str, float | None]
+    metrics: dict[str, float | None]
+    preview: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class _CaseResult:
+    scores: list[Score]
+    metrics: dict[str, float]
+    preview: np.ndarray | None
+
+
+class _Signalled(Exception):
+    """A stop signal should not have to wait for a long validation."""
+
+
+class _SignalledElsewhere(Exception):
+    """Another rank left its cases unscored."""
+
+
+class Validation:
+    """The ranks divide the cases. When there are fewer cases than ranks, they divide each case's windows instead."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        network: nn.Module,
+        metrics: Mapping[str, CaseMetric],
+        world: World,
+    ) -> None:
+        self._experiment, self._network, self._metrics, self._world = experiment, network, metrics, world
+        self._names = sorted(experiment.split.val)
+        self._shares_windows = len(self._names) < world.size
+        self._scored_here = self._names[world.rank :: world.size]
+        self._run_here = self._names if self._shares_windows else self._scored_here
+        self._previewed = max(self._names, key=self._structures_in)
+        self._targets = Targets(experiment.plan, torch.device("cpu"))
+        settings = experiment.config.validation
+        self._segmenter = Segmenter(
+            network,
+            experiment.plan,
+            world.device,
+            overlap=settings.overlap,
+            window_batch=settings.window_batch,
+            autocast_dtype=inference_dtype(experiment.config.trainer.precision, world.device),
+            map_batches=self._map_batches,
+        )
+        self.evaluator = Evaluator(
+            device=world.device,
+            val_data_loader=[{"case": [name]} for name in self._run_here],
+            network=network,
+            iteration_update=self._iteration,
+            decollate=False,
+        )
+        self.evaluator.state.key_metric_name = "mean_dice"
+        self.evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._collect)
+        self._results: dict[str, _CaseResult] = {}
+        self._report: Report | None = None
+
+    def _structures_in(self, name: str) -> int:
+        return len(self._experiment.dataset.stats[name].label_voxels)
+
+    def run(self, epoch: int, surfaces: bool) -> Report | None:
+        """Score the network as it is now. `None` on every rank if a signal cut any of them short."""
+        self._world.copy_from_main_(list(self._network.buffers()))
+        self._results, self._report, self._surfaces = {}, None, surfaces
+        self._network.eval()
+        with console.ProgressBar("Validation", len(self._run_here)) as self._bar:
+            try:
+                self.evaluator.run(epoch)
+            except _Signalled:
+                self._world.gather(None)
+            except _SignalledElsewhere:
+                pass
+        return self._report
+
+    def _map_batches(self, function: Callable[[Any], torch.Tensor], items: Sequence[Any]) -> Iterator[torch.Tensor]:
+        world = self._world
+        for output in world.map_shared(function, items) if self._shares_windows else map(function, items):
+            signal = world.watchdog.stop_signal
+            if world.vote(signal)[0] if self._shares_windows else signal:
+                raise _Signalled
+            yield output
+
+    def _iteration(self, engine: Any, batch: dict[str, list[str]]) -> EngineOutput:
+        experiment, name = self._experiment, batch["case"][0]
+        seed_globals(generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name)), self._world.device)
+        case, files = experiment.cache.open(name), experiment.dataset.cases[name]
+        assert files.label is not None
+        label = read_label(files.label, experiment.read_options, on=read_grid(files.images[0], experiment.read_options))
+        mask = self._segmenter.segment(case.image, case.mapping)
+        if name in self._scored_here:
+            self._results[name] = self._score(name, case.image, mask, label.voxels, label.grid.spacing)
+        self._bar.update(engine.state.iteration)
+        engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
+        engine.fire_event(IterationEvents.FORWARD_COMPLETED)
+        engine.fire_event(IterationEvents.MODEL_COMPLETED)
+        return engine.state.output
+
+    def _score(
+        self, name: str, image: np.ndarray, mask: np.ndarray, reference: np.ndarray, spacing: Any
+    ) -> _CaseResult:
+        labels, tolerance = self._experiment.plan.labels, self._experiment.config.validation.surface_tolerance
+        measured = {}
+        if self._metrics:
+            indices = [torch.from_numpy(labels.to_indices(volume).astype(np.int32)) for volume in (mask, reference)]
+            pair = self._targets.for_metrics(indices[0][None, None], indices[1][None, None])
+            measured = {key: metric(*pair) for key, metric in self._metrics.items()}
+        return _CaseResult(
+            score_case(name, mask, reference, spacing, labels, surfaces=self._surfaces, tolerance=tolerance),
+            measured,
+            overlay(image[0], reference, mask, spacing, labels) if name == self._previewed else None,
+        )
+
+    def _collect(self, engine: Any) -> None:
+        shards = self._world.gather(self._results)
+        if None in shards:
+            raise _SignalledElsewhere
+        results = {name: result for shard in shards for name, result in shard.items()}
+        scores = [score for name in self._names for score in results[name].scores]
+        metrics = {key: mean_of_defined(results[name].metrics[key] for name in self._names) for key in self._metrics}
+        self._report = Report(scores, mean_dice(scores), metrics, results[self._previewed].preview)
+        engine.state.metrics.update({"mean_dice": self._report.dice["mean"] or 0.0, **metrics})

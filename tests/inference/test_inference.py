@@ -1,0 +1,184 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.inferers import sliding_window_inference
+from plans import label_set, small_plan
+from torch.nn import functional
+
+from medtrain.errors import RunFailed, UserError
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import largest_component
+from medtrain.inference.segmenter import Segmenter, segment_together
+from medtrain.inference.windows import spans
+from medtrain.planning import grid_mapping
+from medtrain.planning.grid_mapping import GridMapping
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+shapes = st.tuples(*[st.integers(1, 21)] * 3)
+REGIONS = LabelSet({"whole": (1, 2, 4), "core": (2, 4), "enhancing": (4,)}, (1, 2, 4))
+
+
+def noise(shape):
+    return np.random.default_rng(0).standard_normal((1, *shape), dtype=np.float32)
+
+
+def convolution(classes, kernel=3, seed=0):
+    torch.manual_seed(seed)
+    return torch.nn.Conv3d(1, classes, kernel, padding=kernel // 2).eval().requires_grad_(False)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def probabilities(network, plan, image, shape=None, **options):
+    kept = np.empty((plan.out_channels, *(shape or image.shape[1:])), np.float32)
+    segment_together(
+        [Segmenter(network, plan, "cpu", **options)], [image], GridMapping(kept.shape[1:], image.shape[1:]), kept
+    )
+    return kept
+
+
+@seeded
+@given(st.integers(1, 200), st.integers(1, 40), st.floats(0, 0.9))
+def test_windows_are_the_fewest_that_overlap_enough_and_their_weights_add_up_to_one(size, patch, overlap):
+    found = spans(size, patch, overlap, torch.device("cpu"))
+    total = torch.zeros(size)
+    for span in found:
+        total[span.in_volume] += span.weight
+    torch.testing.assert_close(total, torch.ones(size))
+    longest_step = max(int(patch * (1 - overlap)), 1)
+    assert all(0 < step <= longest_step for step in np.diff([span.in_volume.start for span in found]))
+    assert len(found) == 1 or patch + (len(found) - 2) * longest_step < size
+
+
+@pytest.mark.parametrize("shape", [(16, 20, 12), (5, 16, 3), (8, 8, 8)])
+def test_agrees_with_monai_where_the_windows_coincide(shape):
+    network, image = convolution(3), noise(shape)
+    # MONAI's own map is the same Gaussian with a floor of 1e-3.
+    line = torch.signal.windows.gaussian(8, std=1.0)
+    weights = torch.einsum("i,j,k->ijk", line, line, line)
+    logits = sliding_window_inference(torch.from_numpy(image)[None], 8, 2, network, 0.5, roi_weight_map=weights)
+    np.testing.assert_allclose(probabilities(network, small_plan(), image), logits[0].softmax(0), atol=1e-5)
+
+
+@seeded
+@given(shapes, shapes, st.sampled_from([2, 17]), st.sampled_from([1, 2**24]), st.integers(1, 6), st.integers(1, 3))
+def test_streamed_equals_whole(grid, shape, classes, piece_bytes, strips, window_batch):
+    plan = small_plan(labels=label_set(*range(300, 299 + classes)))
+    network, image = convolution(classes), noise(grid)
+    whole = torch.from_numpy(probabilities(network, plan, image))
+    expected = functional.interpolate(whole[None], shape, mode="trilinear", align_corners=False)[0]
+
+    segmenter = Segmenter(network, plan, "cpu", window_batch=window_batch)
+    segmenter.slab_bytes = whole[:, :8].nbytes // strips
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grid_mapping, "PIECE_BYTES", piece_bytes)
+        streamed = np.empty(expected.shape, np.float32)
+        mask = segment_together([segmenter], [image], GridMapping(shape, grid), streamed)
+    np.testing.assert_allclose(streamed, expected, atol=1e-5)
+    np.testing.assert_array_equal(mask, np.array(plan.labels.values)[streamed.argmax(0)])
+
+
+def test_a_voxelwise_network_gives_what_it_gives_on_the_whole_volume():
+    network, image = convolution(3, kernel=1), noise((19, 5, 23))
+    expected = network(torch.from_numpy(image)).softmax(0)
+    np.testing.assert_allclose(probabilities(network, small_plan(), image, overlap=0.3), expected, atol=1e-5)
+
+
+def test_regions_are_painted_in_order():
+    network = Calling(lambda batch: torch.cat([batch - 0.5, batch - 1.5, batch - 2.5], dim=1))
+    image = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)
+    mask = Segmenter(network, small_plan(labels=REGIONS, activation="sigmoid"), "cpu").segment(
+        image, GridMapping((4, 1, 1), (4, 1, 1))
+    )
+    assert mask.ravel().tolist() == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_the_network_may_write_into_its_input(mirror):
+    plain, plan, image = convolution(3), small_plan(mirror_axes=("left-right",)), noise((8, 8, 8))
+    image.flags.writeable = False
+
+    def vandal(batch):
+        assert type(batch) is torch.Tensor
+        logits = plain(batch)
+        batch.fill_(99)
+        return [logits, None]
+
+    found = probabilities(Calling(vandal), plan, image, mirror=mirror)
+    np.testing.assert_array_equal(image, noise((8, 8, 8)))
+    np.testing.assert_array_equal(found, probabilities(plain, plan, image, mirror=mirror))
+
+
+def test_mirroring_makes_the_result_symmetric_along_the_planned_axes_only():
+    network, image = convolution(3), noise((8, 8, 8))
+    plan = small_plan(mirror_axes=("left-right", "inferior-superior"))
+    straight = probabilities(network, plan, image, mirror=True)
+    flipped = [np.flip(probabilities(network, plan, np.flip(image, axis), mirror=True), axis) for axis in (1, 2, 3)]
+    assert [np.allclose(each, straight, atol=1e-5) for each in flipped] == [True, False, True]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last_3d])
+def test_input_follows_the_layout_of_the_weights(memory_format):
+    network, seen = torch.nn.Conv3d(2, 3, 3, padding=1).to(memory_format=memory_format), []
+    network.register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].is_contiguous(memory_format=memory_format))
+    )
+    probabilities(network, small_plan(), np.ones((2, 8, 8, 8), np.float32))
+    assert seen == [True]
+
+
+def test_batches_may_be_computed_elsewhere_and_in_any_order():
+    network, image = convolution(3), noise((20, 13, 9))
+
+    def backwards(function, items):
+        yield from reversed([function(item) for item in reversed(items)])
+
+    found = probabilities(network, small_plan(), image, map_batches=backwards)
+    np.testing.assert_array_equal(found, probabilities(network, small_plan(), image))
+
+
+def test_an_ensemble_averages_probabilities():
+    networks, image, shape = [convolution(3, seed=seed) for seed in range(3)], noise((13, 9, 10)), (20, 7, 10)
+    found = np.empty((3, *shape), np.float32)
+    segment_together(
+        [Segmenter(each, small_plan(), "cpu") for each in networks],
+        [image] * 3,
+        GridMapping(shape, image.shape[1:]),
+        found,
+    )
+    expected = np.mean([probabilities(each, small_plan(), image, shape) for each in networks], axis=0)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_one_non_finite_output_fails_the_run(value, activation):
+    plan, image = small_plan(activation=activation), noise((20, 8, 8))
+    image[0, 17, 2, 3] = value
+    with pytest.raises(RunFailed, match="NaN or infinite"):
+        probabilities(convolution(plan.out_channels, kernel=1), plan, image)
+
+
+def test_a_network_with_the_wrong_channels_is_named():
+    with pytest.raises(UserError, match=r"returned shape \(1, 1, 8, 8, 8\)"):
+        probabilities(convolution(1), small_plan(), noise((8, 8, 8)))
+
+
+def line(*values):
+    return np.array(values, dtype=np.uint16).reshape(-1, 1, 1)
+
+
+def test_each_label_keeps_its_largest_part():
+    mask = line(205, 0, 205, 205, 850, 850, 850, 0, 850)
+    assert largest_component(mask, label_set(205, 850, 900)).ravel().tolist() == [0, 0, 205, 205, 850, 850, 850, 0, 0]
+    assert mask[0] == 205
+
+
+def test_a_stray_part_of_an_inner_region_falls_back_to_the_region_around_it():
+    assert largest_component(line(4, 0, 1, 2, 4, 2, 1, 2, 1), REGIONS).ravel().tolist() == [0, 0, 1, 2, 4, 2, 1, 1, 1]

@@ -1,0 +1,340 @@
+import itertools
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+import yaml
+from nibabel import orientations
+from plans import small_plan
+
+from medtrain import RunFailed, UserError, cli, predict
+from medtrain.config.compose import to_yaml
+from medtrain.config.schema import Config
+from medtrain.inference import case_prediction
+from medtrain.inference.trained import open_runs
+from medtrain.inference.trust import reasons_to_distrust
+from medtrain.nn.network import build_network
+from medtrain.planning.plan import Normalization
+from medtrain.runs.folder import RunDir
+from medtrain.runs.weights import write_checkpoint
+
+PLAN = small_plan(spacing=(1.3, 1.0, 2.0), mirror_axes=("left-right",))
+CONVOLUTION = {"_target_": "torch.nn.Conv3d", "kernel_size": 3, "padding": 1, "bias": False}
+AFFINE = np.array([[-0.9, 0.1, 0, 40], [0.1, 1.2, 0, -7], [0, 0, 3, 12], [0, 0, 0, 1]])
+
+
+def write_run(folder, plan=PLAN, model=CONVOLUTION, seed=0):
+    run = RunDir(folder)
+    run.checkpoints.mkdir(parents=True)
+    plan.save(run.plan)
+    run.config.write_text(to_yaml(Config(model=model)))
+    torch.manual_seed(seed)
+    torch.save(build_network(model, plan, torch.device("cpu")).state_dict(), run.model)
+    return folder
+
+
+def write_scan(path, seed=0, shape=(19, 14, 7), affine=AFFINE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(nib.Nifti1Image(np.random.default_rng(seed).random(shape, np.float32), affine), path)
+    return path
+
+
+def voxels(path):
+    return np.asarray(nib.load(path).dataobj)
+
+
+def edit_config(run, **sections):
+    path = RunDir(run).config
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | sections))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write_run(tmp_path / "run")
+
+
+@pytest.fixture
+def scans(tmp_path):
+    for seed, name in enumerate("abc"):
+        write_scan(tmp_path / "scans" / f"{name}.nii.gz", seed)
+    return tmp_path / "scans"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_a_mask_overlays_its_scan_in_the_users_values(run, tmp_path, out):
+    scan = nib.load(write_scan(tmp_path / "scan.nii"))
+    in_metres = nib.Nifti1Image(scan.get_fdata(), np.diag([1e-3, 1e-3, 1e-3, 1]) @ AFFINE)
+    in_metres.header.set_xyzt_units("meter")
+    nib.save(in_metres, tmp_path / "é 1.5.NII")
+    written = predict(run, [tmp_path / "scan.nii", tmp_path / "é 1.5.NII"], out)
+    assert written == {"scan": out / "scan.nii.gz", "é 1.5": out / "é 1.5.nii.gz"}
+    assert sorted(out.iterdir()) == sorted(written.values())
+    mask = nib.load(written["é 1.5"])
+    assert (mask.shape, mask.header.get_xyzt_units()[0], mask.get_data_dtype().kind) == (scan.shape, "meter", "u")
+    np.testing.assert_allclose(mask.affine, in_metres.affine, atol=1e-8)
+    assert np.unique(mask.dataobj).tolist() == [0, 205, 850]
+    np.testing.assert_array_equal(mask.dataobj, voxels(written["scan"]))
+
+
+def assert_one_mask(paths):
+    masks = [nib.as_closest_canonical(nib.load(path)) for path in paths]
+    assert len({orientations.aff2axcodes(nib.load(path).affine) for path in paths}) == 48
+    assert len(np.unique(masks[0].dataobj)) == 3
+    for mask in masks:
+        np.testing.assert_array_equal(mask.dataobj, masks[0].dataobj)
+        np.testing.assert_allclose(mask.affine, masks[0].affine, atol=1e-3)
+
+
+def test_48_orientations_give_one_mask(run, tmp_path, out):
+    scan = nib.load(write_scan(tmp_path / "scan.nii"))
+    (tmp_path / "turned").mkdir()
+    turns = itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3))
+    for number, (order, directions) in enumerate(turns):
+        nib.save(scan.as_reoriented(np.column_stack([order, directions])), tmp_path / "turned" / f"turn{number}.nii")
+    assert_one_mask(predict(run, tmp_path / "turned", out).values())
+
+
+def test_48_public_orientations_give_one_mask(real_data, tmp_path, out):
+    run = write_run(tmp_path / "run", replace(PLAN, spacing=(6.0, 5.0, 7.0), patch_size=(24, 24, 24)))
+    assert_one_mask(predict(run, real_data / "nifti-public/niftispace", out).values())
+
+
+def test_channels_come_from_numbered_files_or_a_fourth_axis(tmp_path, out):
+    run = write_run(tmp_path / "run", replace(PLAN, channel_names=("T1", "T2"), normalization=PLAN.normalization * 2))
+    files = [write_scan(tmp_path / "in" / f"apart_000{channel}.nii", channel) for channel in range(2)]
+    nib.save(nib.concat_images(files), tmp_path / "in/stacked.nii")
+    write_scan(tmp_path / "in/lonely.nii")
+    with pytest.raises(UserError, match=r"lonely: .* has 1 channel, and the network takes 2 \(T1, T2\)"):
+        predict(run, tmp_path / "in", out)
+    np.testing.assert_array_equal(voxels(out / "apart.nii.gz"), voxels(out / "stacked.nii.gz"))
+
+
+def test_a_manifests_channels_go_by_name_and_its_labels_are_safe(tmp_path, out):
+    run = write_run(tmp_path / "run", replace(PLAN, channel_names=("T1", "T2"), normalization=PLAN.normalization * 2))
+    for seed, name in enumerate(["t1.nii", "t2.nii", "labels/p.nii.gz"]):
+        write_scan(tmp_path / name, seed)
+
+    def mask(columns, files, folder=out):
+        (tmp_path / "new.csv").write_text(f"case,label,{columns}\np,labels/p.nii.gz,{files}\n")
+        return voxels(predict(run, tmp_path / "new.csv", folder)["p"])
+
+    in_order = mask("image_t1,image_t2", "t1.nii,t2.nii")
+    np.testing.assert_array_equal(mask("image_t2,image_t1", "t2.nii,t1.nii"), in_order)
+    assert (mask("image_t1,image_t2", "t2.nii,t1.nii") != in_order).any()
+    with pytest.raises(UserError, match="the network takes T1, T2"):
+        mask("image_flair,image_t1", "t2.nii,t1.nii")
+    with pytest.raises(UserError, match="would overwrite the input"):
+        mask("image_t1,image_t2", "t1.nii,t2.nii", tmp_path / "labels")
+
+
+@pytest.mark.parametrize(("strength", "axes"), [(0, 0), (0.3, 1), (1, 2)])
+def test_only_axes_that_training_mirrored_are_mirrored(tmp_path, strength, axes):
+    allowed = ["left-right", "inferior-superior"]
+    run = write_run(tmp_path / "run", replace(PLAN, mirror_axes=tuple(allowed)))
+    edit_config(run, transforms={"_target_": "medtrain.Augment", "strength": strength, "mirror_axes": allowed})
+    assert list(open_runs(run)[0].plan.mirror_axes) == allowed[:axes]
+
+
+def test_a_copy_of_a_fold_stays_out_of_the_ensemble(tmp_path):
+    for name in ("fold-0", "fold-0.bak", "fold-10", "fold-2"):
+        write_run(tmp_path / name)
+    assert [run.weights.parent.name for run in open_runs(tmp_path)] == ["fold-0", "fold-2", "fold-10"]
+
+
+def test_bad_files_are_reported_and_the_rest_are_written(run, scans, out, capsys):
+    (scans / "b.nii.gz").write_bytes((scans / "b.nii.gz").read_bytes()[:900])
+    write_scan(scans / "b2.nii", affine=np.diag([1e3, 1e3, 1e3, 1]))
+    assert cli.run(["predict", str(run), str(scans), "--out", str(out)]) == 2
+    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz"]
+    message = capsys.readouterr().err
+    assert all(part in message for part in ("2 of 4 cases failed", "b.nii.gz", "Check the units"))
+
+
+def test_diverged_weights_write_no_mask(run, scans, out):
+    torch.save({"weight": torch.full((3, 1, 3, 3, 3), torch.nan)}, run / "model.pt")
+    with pytest.raises(RunFailed, match="NaN or infinite"):
+        predict(run, scans, out)
+    assert not list(out.iterdir())
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+def test_an_input_is_never_overwritten(run, scans, out, through_link):
+    before = {path: path.read_bytes() for path in scans.iterdir()}
+    out.symlink_to(scans)
+    with pytest.raises(UserError, match="would overwrite the input"):
+        predict(run, scans, out if through_link else scans, skip_existing=through_link)
+    assert {path: path.read_bytes() for path in scans.iterdir()} == before
+
+
+def test_a_manifest_cannot_place_a_mask_outside_the_folder(run, scans, out):
+    (scans / "list.csv").write_text("case,image\n../escaped,a.nii.gz\n")
+    with pytest.raises(UserError, match="escaped"):
+        predict(run, scans / "list.csv", out)
+    assert not list(out.parent.glob("escaped*"))
+
+
+def test_only_finished_cases_are_skipped(run, scans, out):
+    predict(run, scans / "a.nii.gz", out, probabilities=True)
+    for name in "ab":
+        (out / f"{name}.nii.gz").write_text("earlier")
+    predict(run, scans, out, probabilities=True, skip_existing=True)
+    assert [(out / f"{name}.nii.gz").read_bytes() == b"earlier" for name in "abc"] == [True, False, False]
+    predict(run, scans, out)
+    assert (out / "a.nii.gz").read_bytes() != b"earlier"
+
+
+@pytest.mark.parametrize("bytes_in_memory", [0, 2**29])
+def test_probabilities_lie_on_the_scan_and_explain_the_mask(run, scans, out, monkeypatch, bytes_in_memory):
+    monkeypatch.setattr(case_prediction, "PROBABILITY_BYTES_IN_MEMORY", bytes_in_memory)
+    predict(run, scans / "a.nii.gz", out, probabilities=True)
+    found = voxels(out / "probabilities/a.nii.gz")
+    np.testing.assert_allclose(found.sum(axis=3), 1, atol=1e-5)
+    np.testing.assert_array_equal(np.array([0, 205, 850])[found.argmax(axis=3)], voxels(out / "a.nii.gz"))
+
+
+def test_each_option_reaches_the_mask(run, scans, out):
+    torch.manual_seed(1)
+    write_checkpoint(RunDir(run).best, {"step": 1, "network": {"weight": torch.randn(3, 1, 3, 3, 3)}})
+    flags = [[], ["--mirror"], ["--largest-component"], ["--weights", "best"], ["--overlap", "0"]]
+    masks = set()
+    for flag in flags:
+        assert cli.run(["predict", str(run), str(scans / "a.nii.gz"), "--out", str(out), *flag]) == 0
+        masks.add(voxels(out / "a.nii.gz").tobytes())
+    assert len(masks) == len(flags)
+
+
+def test_folds_are_averaged_each_with_its_own_normalisation(tmp_path, scans):
+    plans = [PLAN, replace(PLAN, normalization=(Normalization("ct", 0.1, 0.9, 0.5, 0.2),))]
+    folds = [write_run(tmp_path / f"cv/fold-{fold}", plan, seed=fold) for fold, plan in enumerate(plans)]
+    found = []
+    for folder in [*folds, tmp_path / "cv"]:
+        predict(folder, scans / "a.nii.gz", tmp_path / "out", probabilities=True)
+        found.append(voxels(tmp_path / "out/probabilities/a.nii.gz"))
+    np.testing.assert_allclose(found[2], (found[0] + found[1]) / 2, atol=1e-6)
+
+    write_run(tmp_path / "cv/fold-2", replace(PLAN, spacing=(1.0, 1.0, 1.0)))
+    with pytest.raises(UserError, match="differ in their plans' spacing"):
+        predict(tmp_path / "cv", scans, tmp_path / "out")
+
+
+def test_two_ranks_write_the_same_files_and_survive_a_bad_one(run, scans, tmp_path):
+    """`a` and `b` are dealt out, and the windows of `c` are shared."""
+    (scans / "b.nii.gz").write_text("not a scan")
+    with pytest.raises(UserError):
+        predict(run, scans, tmp_path / "one", probabilities=True, threads=1)
+    options = ["--out", tmp_path / "two", "--probabilities", "--nproc", "2", "--threads", "1", "--device", "cpu"]
+    job = subprocess.run(
+        [sys.executable, "-m", "medtrain", "predict", run, scans, *options], capture_output=True, text=True, timeout=120
+    )
+    assert (job.returncode, job.stderr.count("b.nii.gz"), job.stdout.count("Wrote 2 masks")) == (2, 1, 1), job.stderr
+    for file in ("a.nii.gz", "c.nii.gz", "probabilities/c.nii.gz"):
+        assert (tmp_path / "two" / file).read_bytes() == (tmp_path / "one" / file).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "no run folder"),
+        (lambda run: (run / "plan.json").unlink(), "has no plan.json"),
+        (lambda run: (run / "model.pt").unlink(), "has not finished"),
+        (lambda run: (run / "model.pt").write_text("cut"), "damaged"),
+        (lambda run: torch.save({"other": torch.ones(1)}, run / "model.pt"), "does not fit"),
+        (lambda run: edit_config(run, format=2), "Upgrade medtrain"),
+        (lambda run: edit_config(run, validation={"overlap": 7}), "validation.overlap"),
+    ],
+)
+def test_a_damaged_run_folder_gets_a_message(run, scans, out, damage, message):
+    damage(run)
+    with pytest.raises(UserError, match=message):
+        predict(run, scans, out)
+    assert not out.exists()
+
+
+def test_a_stuck_case_ends_at_the_stall_timeout(run, scans, out, jobs):
+    stuck = "medtrain.inference.predict.CasePredictor.predict = lambda *_: time.sleep(600)"
+    program = [
+        sys.executable,
+        "-c",
+        f"import time, medtrain.inference.predict, medtrain.cli; {stuck}; medtrain.cli.main()",
+    ]
+    job = jobs.start(*program, "predict", run, scans, "--out", out, "--stall-timeout", "2s", launcher="exec")
+    assert "No rank has made progress for 2 s" in job.wait(1).output
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"overlap": 1.0}, {"overlap": float("nan")}, {"nproc": 0}, {"weights": "last"}, {"stall_timeout": "soon"}],
+)
+def test_an_option_out_of_range_is_refused(run, scans, out, option):
+    with pytest.raises(UserError, match=f"--{next(iter(option)).replace('_', '-')} is"):
+        predict(run, scans, out, **option)
+
+
+def test_own_network_code_runs_only_when_trusted(run, scans, out, tmp_path, monkeypatch):
+    (tmp_path / "lab_network.py").write_text("from torch.nn import Conv3d as Net\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    edit_config(run, model=CONVOLUTION | {"_target_": "lab_network.Net"})
+    with pytest.raises(UserError, match="--trust-code"):
+        predict(run, scans, out)
+    assert "lab_network" not in sys.modules
+    assert all(path.exists() for path in predict(run, scans, out, trust_code=True).values())
+
+
+def test_nothing_else_in_a_run_folder_is_run(run, scans, out, tmp_path):
+    marker = tmp_path / "marker"
+    call = {"_target_": "os.mkdir", "_args_": [str(marker)]}
+    edit_config(
+        run, loss=call, transforms=call, handlers={"mine": call}, defaults=["missing.yaml"], seed="${unknown:1}"
+    )
+    predict(run, scans, out)
+
+    class MakesMarker:
+        def __reduce__(self):
+            return marker.mkdir, ()
+
+    torch.save({"weight": MakesMarker()}, run / "model.pt")
+    with pytest.raises(UserError, match="more than tensors"):
+        predict(run, scans, out, trust_code=True)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"_target_": "os.getcwd"},
+        {"_target_": "torch.load"},
+        {"_target_": "torch.nn.init.ones_"},
+        {"_target_": "torch.nn.modules.module.torch.load"},
+        {"_target_": "torch.nn.modules.module.OrderedDict"},
+        {"_target_": "torch.nn.Conv3d:__init__"},
+        {"_target_": "medtrain.__main__.Net"},
+        {"_target_": "medtrain.train"},
+        {"_target_": "monai.bundle.ConfigParser"},
+        {
+            "_target_": "torch.nn.Sequential",
+            "_args_": [{"_target_": "torch.nn.Identity", "a": [{"_target_": "os.getcwd"}]}],
+        },
+        {"_target_": "torch.nn.Identity", "a": {"_target_": ["os.getcwd"]}},
+        {"_target_": "torch.nn.Identity", "a": ["${oc.env:HOME}"]},
+        {"_target_": "monai.networks.nets.FlexibleUNet", "pretrained": True},
+        {"_target_": "monai.networks.nets.FlexibleUNet", "_args_": [1, 2, "resnet10", True]},
+        {"_target_": "monai.networks.nets.EfficientNetBN", "model_name": "efficientnet-b0"},
+    ],
+)
+def test_anything_but_a_known_network_class_is_distrusted(model):
+    assert list(reasons_to_distrust(model, "model"))
+
+
+@pytest.mark.parametrize("name", ["DynUNet", "UNet", "SegResNet", "SegResNetDS", "SwinUNETR", "UNETR", "AttentionUnet"])
+def test_monais_usual_networks_need_no_flag(name):
+    model = {"_target_": f"monai.networks.nets.{name}", "act": {"_target_": "torch.nn.ReLU"}}
+    assert not list(reasons_to_distrust(model, "model"))

@@ -1,0 +1,51 @@
+"""The faster CPU layers against torch's own in float64."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from medtrain.nn.cpu_kernels import use_cpu_kernels
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(
+    "layer",
+    [nn.InstanceNorm3d(5), nn.InstanceNorm3d(5, affine=True, eps=0.1), nn.PReLU()],
+    ids=["plain", "affine", "prelu"],
+)
+def test_values_and_gradients(layer, dtype, tolerance):
+    torch.manual_seed(0)
+    for weight in layer.parameters():
+        weight.data.uniform_(-2, 2)
+    reference, layer = deepcopy(layer).double(), deepcopy(layer)
+    use_cpu_kernels(layer)
+    trend = torch.linspace(-3, 6, 23) * torch.rand(2, 5, 1, 1, 1)
+    features = (torch.randn(2, 5, 31, 30, 23) + trend).to(dtype, memory_format=torch.channels_last_3d).requires_grad_()
+    upstream, exact = (torch.randn(features.shape) + features.detach()).to(dtype), features.double()
+
+    output, expected = layer(features), reference(exact)
+    assert type(output.grad_fn).__name__ in ("_InstanceNormBackward", "_PReLUBackward")
+    assert output.is_contiguous(memory_format=torch.channels_last_3d)
+    ours = [output, *torch.autograd.grad(output, [features, *layer.parameters()], upstream)]
+    theirs = [expected, *torch.autograd.grad(expected, [exact, *reference.parameters()], upstream.double())]
+    for actual, wanted in zip(ours, theirs, strict=True):
+        assert (actual - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize(("stride", "kernel", "padding"), [(1, 3, 1), (2, 3, 1), ((1, 2, 1), (3, 3, 1), (1, 1, 0))])
+def test_a_single_sample_is_convolved_in_halves(stride, kernel, padding):
+    torch.manual_seed(0)
+    reference = nn.Conv3d(4, 6, kernel, stride, padding).double()
+    layer = deepcopy(reference).float()
+    use_cpu_kernels(layer)
+    features = torch.randn(1, 4, 20, 18, 17).contiguous(memory_format=torch.channels_last_3d).requires_grad_()
+    exact = features.double()
+    output, expected = layer(features), reference(exact)
+    assert not isinstance(output.grad_fn, type(expected.grad_fn))
+    assert output.is_contiguous(memory_format=torch.channels_last_3d)
+    ours = [output, *torch.autograd.grad(output.relu_().square().sum(), [features, *layer.parameters()])]
+    theirs = [expected, *torch.autograd.grad(expected.relu_().square().sum(), [exact, *reference.parameters()])]
+    for actual, wanted in zip(ours, theirs, strict=True):
+        assert (actual - wanted).norm() < 1e-5 * wanted.norm()

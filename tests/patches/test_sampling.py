@@ -1,0 +1,73 @@
+"""Patches and their augmentation."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+import medtrain
+from medtrain.patches.patch import PatchSource
+from medtrain.patches.sampling import shares_of
+
+
+@pytest.mark.parametrize(("batch", "parts", "ranks"), [(8, 1, 3), (9, 2, 2), (2, 1, 4), (7, 3, 2)])
+def test_every_slot_has_one_owner(batch, parts, ranks):
+    by_rank = [shares_of(batch, parts, rank, ranks) for rank in range(ranks)]
+    assert [slot for part in zip(*by_rank, strict=True) for share in part for slot in share.slots] == list(range(batch))
+    assert all(share.slots_to_run for shares in by_rank for share in shares)
+
+
+def test_cases_take_turns_and_patches_are_balanced(tmp_path):
+    settings = ["data.synthetic={kind:spheres,size:48,classes:1}", "data.foreground_share=0.5", "transforms=none"]
+    with medtrain.build_engines(medtrain.load_config("smoke", [f"run.dir={tmp_path}", *settings])) as engines:
+        batches = list(engines.trainer.data_loader)
+    names = [name for batch in batches for name in batch["case"]]
+    assert set(Counter(names).values()) == {6}
+    assert names[:8] != names[8:16]
+    assert all(label.any() for batch in batches for label in batch["label"][1::2])
+    assert all(type(batch["image"]) is torch.Tensor for batch in batches)
+
+
+def marked_source(spacing):
+    label = np.zeros((41, 41, 41), dtype=np.uint8)
+    label[22:29, 16:25, 17:22] = 3
+    return PatchSource(1 + label[None].astype(np.float32), label, np.array([10, 10, 10]), (21, 21, 21), spacing)
+
+
+def test_a_warp_is_about_the_centre_in_millimetres_and_fills_the_corners():
+    quarter_turn = Rotation.from_euler("z", 90, degrees=True).as_matrix()
+    source = marked_source((1, 1, 1))
+    for straight, turned in zip(source.cut(), source.cut_warped(quarter_turn), strict=True):
+        torch.testing.assert_close(turned, straight.rot90(-1, (1, 2)), atol=1e-4, rtol=0)
+    assert source.cut_warped(Rotation.from_euler("z", 45, degrees=True).as_matrix())[0].min() > 0.999
+    # The box is 9 voxels of 0.5 mm along y, so it is 4.5 voxels of 1 mm along x after the turn.
+    _, label = marked_source((1, 0.5, 1)).cut_warped(quarter_turn)
+    assert label[0].any(dim=(1, 2)).sum() == 5
+
+
+def test_augmentation_moves_image_and_label_together_and_mirrors_only_where_allowed():
+    source, augment = marked_source((1, 1, 1)), medtrain.Augment(mirror_axes=["inferior-superior"])
+    image, label = source.cut()
+    results = []
+    for seed in range(40):
+        np.random.seed(seed)
+        sample = augment({"image": image, "label": label, "source": source})
+        assert sample["image"].dtype == torch.float32
+        assert set(sample["label"].unique().tolist()) == {0, 3}
+        assert np.corrcoef(sample["image"].flatten(), sample["label"].flatten())[0, 1] > 0.8
+        assert sample["label"][0].nonzero()[:, 0].float().mean() > 10
+        results.append(sample)
+    assert any(torch.equal(sample["label"], label.flip(3)) for sample in results)
+    assert len({sample["image"].sum().item() for sample in results}) > 20
+
+
+def test_augmentation_keeps_what_an_earlier_transform_did():
+    source, augment = marked_source((1, 1, 1)), medtrain.Augment(strength=0.2)
+    image, label = source.cut()
+    for seed in range(10):
+        np.random.seed(seed)
+        sample = augment({"image": image + 100, "label": label / 3, "source": source})
+        assert sample["image"].median() > 50
+        assert sample["label"].unique().tolist() == [0, 1]
