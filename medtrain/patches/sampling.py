@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -17,36 +16,6 @@ from medtrain.patches.cache_entry import CachedCase
 from medtrain.patches.patch import PatchSource
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
-
-
-@dataclass(frozen=True)
-class Share:
-    """One rank's slots in one part of a batch. A batch has as many parts as `trainer.accumulation` says."""
-
-    part: range
-    slots: range
-
-    @property
-    def slots_to_run(self) -> range:
-        """A rank with no slot of its own runs a stand-in, so that it enters the same collectives as the others."""
-        return self.slots or self.part[:1]
-
-
-def divide(whole: range, pieces: int, index: int) -> range:
-    """The `index`th of `pieces` consecutive runs, the longer ones first."""
-    length, longer = divmod(len(whole), pieces)
-    return whole[index * length + min(index, longer) : (index + 1) * length + min(index + 1, longer)]
-
-
-def shares_of(batch_size: int, accumulation: int, rank: int, world_size: int) -> list[Share]:
-    """The batch is cut into parts before it is cut into ranks, so what a batch norm sees does not depend on ranks."""
-    if accumulation > batch_size:
-        raise UserError(
-            f"A batch of {batch_size} cannot be cut into trainer.accumulation={accumulation} parts. "
-            "trainer.batch_size counts all parts together: raise it, or lower the accumulation."
-        )
-    parts = [divide(range(batch_size), accumulation, index) for index in range(accumulation)]
-    return [Share(part, divide(part, world_size, rank)) for part in parts]
 
 
 @lru_cache(maxsize=4)

@@ -21,10 +21,17 @@ from medtrain.nn.losses import Criterion, needs_whole_batch
 from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.precision import autocast_dtype
 from medtrain.nn.targets import Targets
-from medtrain.patches.sampling import PatchSampler, Share, shares_of
+from medtrain.patches.sampling import PatchSampler
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.training.experiment import Experiment
-from medtrain.training.gradients import AveragedGradients, ExactGradients, Learner, refuse_inexact
+from medtrain.training.gradients import (
+    AveragedGradients,
+    ExactGradients,
+    Learner,
+    MicroBatch,
+    refuse_inexact,
+    split_batch,
+)
 from medtrain.training.loader import Feed, loader_workers
 from medtrain.training.state import RunState
 from medtrain.training.step import TrainingStep
@@ -46,7 +53,10 @@ def build_parts(experiment: Experiment, world: World) -> Parts:
     learner = step.gradients.learner
     validation = Validation(experiment, learner.network, build_metrics(config.metrics, "validation"), world)
     feed = Feed(
-        build_batches(experiment, step.gradients.shares), plan.max_steps, loader_workers(config, world), step.gradients
+        build_batches(experiment, step.gradients.micro_batches),
+        plan.max_steps,
+        loader_workers(config, world),
+        step.gradients,
     )
     trainer = Trainer(
         device=world.device,
@@ -67,17 +77,18 @@ def build_step(experiment: Experiment, world: World) -> TrainingStep:
     config, plan, settings = experiment.config, experiment.plan, experiment.config.trainer
     seed_globals(generator(config.seed, Purpose.WEIGHTS), world.device)
     learner = _build_learner(experiment, world)
-    shares = shares_of(plan.batch_size, settings.accumulation, world.rank, world.size)
-    if len(shares[-1].part) < world.size:
+    micro_batches = split_batch(plan.batch_size, settings.accumulation, world.rank, world.size)
+    smallest = len(micro_batches[-1].all_slots)
+    if smallest < world.size:
         console.warn(
-            f"{len(shares[-1].part)} patches at a time leave some of the {world.size} ranks idle. The result is the "
+            f"{smallest} patches at a time leave some of the {world.size} ranks idle. The result is the "
             f"same; trainer.batch_size={world.size * settings.accumulation} would use them all."
         )
     scaler = torch.amp.GradScaler(world.device.type, enabled=learner.autocast_dtype == torch.float16)
     kind = ExactGradients if settings.exact else AveragedGradients
     optimizer = _build_optimizer(config.optimizer, learner)
     return TrainingStep(
-        kind(learner, shares, config.seed, world, scaler, Stopwatch()),
+        kind(learner, micro_batches, config.seed, world, scaler, Stopwatch()),
         optimizer,
         instantiate("scheduler", config.scheduler, optimizer, offered={"total_steps": plan.max_steps}),
         Targets(plan, world.device),
@@ -121,9 +132,9 @@ def _build_optimizer(component: Component, learner: nn.Module) -> Optimizer:
     return instantiate("optimizer", component, list(learner.parameters()), offered=offered)
 
 
-def build_batches(experiment: Experiment, shares: list[Share]) -> PatchSampler:
+def build_batches(experiment: Experiment, micro_batches: list[MicroBatch]) -> PatchSampler:
     config = experiment.config
-    slots = [slot for share in shares for slot in share.slots_to_run]
+    slots = [slot for micro_batch in micro_batches for slot in micro_batch.slots_to_run]
     transform = instantiate("transforms", config.transforms)
     return PatchSampler(experiment.cache, experiment.split.train, experiment.plan, transform, config.seed, slots)
 

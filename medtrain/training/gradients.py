@@ -17,7 +17,6 @@ from medtrain.distributed.world import World
 from medtrain.distributed.wrapping import replicate
 from medtrain.errors import UserError
 from medtrain.nn.losses import Criterion
-from medtrain.patches.sampling import Share
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.training.stopwatch import Stopwatch
 
@@ -26,6 +25,40 @@ class Moment(IntEnum):
     AFTER_BACKWARD = 0
     BEFORE_STEP = 1
     BETWEEN_STEPS = 2
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The slots that go through the network together. A batch has `trainer.accumulation` micro-batches."""
+
+    all_slots: range
+    """Over all ranks."""
+    slots: range
+    """This rank's."""
+
+    @property
+    def slots_to_run(self) -> range:
+        """A rank with no slot of its own runs a stand-in, so that it enters the same collectives as the others."""
+        return self.slots or self.all_slots[:1]
+
+
+def split_batch(batch_size: int, accumulation: int, rank: int, world_size: int) -> list[MicroBatch]:
+    """Micro-batches are cut first and then divided among the ranks, so a batch norm sees the same on any number."""
+    if accumulation > batch_size:
+        raise UserError(
+            f"A batch of {batch_size} cannot be cut into trainer.accumulation={accumulation} parts. "
+            "trainer.batch_size counts all parts together: raise it, or lower the accumulation."
+        )
+    parts = [_chunk(range(batch_size), accumulation, index) for index in range(accumulation)]
+    return [MicroBatch(part, _chunk(part, world_size, rank)) for part in parts]
+
+
+def _chunk(whole: range, chunks: int, index: int) -> range:
+    """The `index`th of `chunks` consecutive runs, the longer ones first."""
+    length, longer = divmod(len(whole), chunks)
+    start = index * length + min(index, longer)
+    stop = (index + 1) * length + min(index + 1, longer)
+    return whole[start:stop]
 
 
 class Learner(nn.Module):
@@ -72,7 +105,7 @@ class Gradients:
     """Calling one runs this rank's samples, yields each pass, and leaves the whole batch's gradient in `.grad`."""
 
     learner: Learner
-    shares: list[Share]
+    micro_batches: list[MicroBatch]
     seed: int
     world: World
     scaler: torch.amp.GradScaler
@@ -80,15 +113,15 @@ class Gradients:
 
     @property
     def batch_size(self) -> int:
-        return self.shares[-1].part.stop
+        return self.micro_batches[-1].all_slots.stop
 
     def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
         raise NotImplementedError
 
-    def _rows(self) -> Iterator[tuple[Share, slice]]:
+    def _rows(self) -> Iterator[tuple[MicroBatch, slice]]:
         start = 0
-        for share in self.shares:
-            yield share, slice(start, start := start + len(share.slots_to_run))
+        for micro_batch in self.micro_batches:
+            yield micro_batch, slice(start, start := start + len(micro_batch.slots_to_run))
 
     def seed_moment(self, step: int, moment: Moment) -> None:
         """What a handler or optimiser draws must be the same on every rank, and after a resume."""
@@ -110,20 +143,25 @@ class AveragedGradients(Gradients):
         self.stopwatch.switch("communication")
 
     def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
-        for share, rows in self._rows():
-            first = share.slots_to_run[0]
+        for micro_batch, rows in self._rows():
+            first = micro_batch.slots_to_run[0]
             self._seed_slot(step, first)
             with (
-                self._holding_back(share is not self.shares[-1]),
-                sharing_batch(self.world, first - share.part.start, len(share.part), counts=bool(share.slots)),
+                self._holding_back(micro_batch is not self.micro_batches[-1]),
+                sharing_batch(
+                    self.world,
+                    first - micro_batch.all_slots.start,
+                    len(micro_batch.all_slots),
+                    counts=bool(micro_batch.slots),
+                ),
             ):
                 loss, logits = self._replica(image[rows], target[rows])
                 # DDP averages over ranks, and the batch's mean is over samples.
-                weight = self.world.size * len(share.slots) / self.batch_size
+                weight = self.world.size * len(micro_batch.slots) / self.batch_size
                 self.scaler.scale(loss * weight).backward()
             self.stopwatch.switch("compute")
             heartbeat.beat()
-            if share.slots:
+            if micro_batch.slots:
                 yield Pass(rows, loss.detach(), logits)
 
     def _holding_back(self, more_to_come: bool) -> Any:
@@ -138,8 +176,8 @@ class ExactGradients(Gradients):
         parameters = self.learner.trainable()
         buffers_before = buffers_after = self._copy_buffers()
         samples = []
-        for share, rows in self._rows():
-            for row, slot in enumerate(share.slots, start=rows.start):
+        for micro_batch, rows in self._rows():
+            for row, slot in enumerate(micro_batch.slots, start=rows.start):
                 self._set_buffers(buffers_before)
                 self._seed_slot(step, slot)
                 loss, logits = self.learner(image[row : row + 1], target[row : row + 1])

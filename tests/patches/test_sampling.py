@@ -9,12 +9,12 @@ from scipy.spatial.transform import Rotation
 
 import medtrain
 from medtrain.patches.patch import PatchSource
-from medtrain.patches.sampling import shares_of
+from medtrain.training.gradients import split_batch
 
 
 @pytest.mark.parametrize(("batch", "parts", "ranks"), [(8, 1, 3), (9, 2, 2), (2, 1, 4), (7, 3, 2)])
 def test_every_slot_has_one_owner(batch, parts, ranks):
-    by_rank = [shares_of(batch, parts, rank, ranks) for rank in range(ranks)]
+    by_rank = [split_batch(batch, parts, rank, ranks) for rank in range(ranks)]
     assert [slot for part in zip(*by_rank, strict=True) for share in part for slot in share.slots] == list(range(batch))
     assert all(share.slots_to_run for shares in by_rank for share in shares)
 
