@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from platformdirs import user_cache_path
 
 from medtrain import console
 from medtrain.config.schema import DataConfig
@@ -38,7 +39,7 @@ _mapped = lru_cache(maxsize=OPEN_CASES)(map_entry)
 def cache_root(config: DataConfig) -> Path:
     """The cache folder, created if need be."""
     chosen = config.cache_dir or os.environ.get("MEDTRAIN_CACHE")
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "medtrain")
+    default = user_cache_path("medtrain")
     try:
         root = Path(chosen or default).expanduser().resolve()
     except RuntimeError as error:
