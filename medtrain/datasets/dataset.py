@@ -5,6 +5,8 @@ from pathlib import Path
 
 from medtrain.imaging.labels import LabelSet
 
+PERCENTILES = (1, 25, 50, 75, 99)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -31,6 +33,19 @@ class CaseStats:
     """A few hundred intensities from labelled voxels, per channel; none if the case is empty."""
     label_centres: dict[int, tuple[float, float, float]]
     """Each label value's centre of mass, from 0 to 1 along each axis."""
+    label_thickness: dict[int, tuple[float, ...]]
+    """Each label value's mean length of an unbroken run along each axis, in mm."""
+    label_parts: dict[int, tuple[int, ...]]
+    """The voxel counts of each label value's connected parts, the largest first."""
+    content: tuple[tuple[int, int], ...]
+    """Per axis, where the scan starts and stops once its blank border is left out."""
+    labelled_outside_content: int
+    intensity_percentiles: tuple[tuple[float, ...], ...]
+    """The `PERCENTILES` of each channel, without the voxels at its lowest value, which may be padding."""
+
+    @property
+    def content_shape(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in self.content)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,13 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import cc3d
 import numpy as np
 
-from medtrain.datasets.dataset import Case, CaseStats
+from medtrain.datasets.dataset import PERCENTILES, Case, CaseStats
 from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
+from medtrain.imaging.content import content_box
 from medtrain.imaging.filenames import volume_files
 from medtrain.imaging.nifti import ReadOptions, Volume, read_image, read_label
 
@@ -16,6 +18,7 @@ _SAMPLE_SIZE = 200
 _SAMPLE_POOL = 100_000
 _SLAB_VOXELS = 1 << 20
 _MOST_LABEL_VALUES = 2000
+_MOST_PARTS = 200
 _PLAUSIBLE_SPACING = (1e-4, 100.0)
 
 
@@ -65,7 +68,22 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
     ranges = tuple((float(channel.min()), float(channel.max())) for channel in image.voxels)
     foreground = sum(count for value, count in counts.items() if value not in (0, ignore))
     sample = _foreground_sample(image.voxels, label.voxels, ignore, stride=foreground // _SAMPLE_POOL + 1)
-    stats = CaseStats(_file_digest(case), image.grid.shape, image.grid.spacing, counts, ranges, sample, centres)
+    labelled = (label.voxels != 0) & (label.voxels != (ignore or 0))
+    content = content_box(image.voxels)
+    stats = CaseStats(
+        digest=_file_digest(case),
+        shape=image.grid.shape,
+        spacing=image.grid.spacing,
+        label_voxels=counts,
+        intensity_range=ranges,
+        foreground_sample=sample,
+        label_centres=centres,
+        label_thickness=_label_thickness(label, counts),
+        label_parts=_label_parts(label.voxels),
+        content=tuple((edge.start, edge.stop) for edge in content),
+        labelled_outside_content=foreground - int(np.count_nonzero(labelled[content])),
+        intensity_percentiles=tuple(map(_percentiles, image.voxels)),
+    )
 
     notes = [*image.notes, *label.notes]
     notes += [
@@ -106,6 +124,40 @@ def _label_statistics(label: Volume) -> tuple[dict[int, int], dict[int, tuple[fl
     centres = {value: tuple(((sums[value][1:] / n + 0.5) / label.grid.shape).tolist()) for value, n in counts.items()}
     background = label.voxels.size - sum(counts.values())
     return ({0: background} if background else {}) | counts, centres
+
+
+def _label_thickness(label: Volume, counts: dict[int, int]) -> dict[int, tuple[float, ...]]:
+    thickness: dict[int, list[float]] = {value: [] for value in counts if value != 0}
+    for axis, spacing in enumerate(label.grid.spacing):
+        planes = np.moveaxis(label.voxels, axis, 0)
+        run_starts = np.concatenate([planes[0].ravel(), planes[1:][planes[1:] != planes[:-1]]])
+        values, runs = np.unique(run_starts[run_starts != 0], return_counts=True)
+        for value, count in zip(values.tolist(), runs.tolist(), strict=True):
+            thickness[value].append(spacing * counts[value] / count)
+    return {value: tuple(lengths) for value, lengths in thickness.items()}
+
+
+def _label_parts(label: np.ndarray) -> dict[int, tuple[int, ...]]:
+    """Of very many parts, an even sample by size is kept, with the largest and the smallest."""
+    parts, count = cc3d.connected_components(label, connectivity=26, return_N=True)
+    sizes, values = np.zeros(count + 1, dtype=np.int64), np.zeros(count + 1, dtype=label.dtype)
+    for slab in _slabs(label):
+        labelled = label[slab] != 0
+        sizes += np.bincount(parts[slab][labelled].astype(np.int64), minlength=count + 1)
+        values[parts[slab][labelled]] = label[slab][labelled]
+    by_value = {}
+    for value in np.unique(values[1:]).tolist():
+        ranked = np.sort(sizes[values == value])[::-1]
+        kept = np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_PARTS)).round().astype(int)
+        by_value[value] = tuple(ranked[kept].tolist())
+    return by_value
+
+
+def _percentiles(channel: np.ndarray) -> tuple[float, ...]:
+    # An odd step does not fall in with the length of a row, which is mostly even.
+    sample = channel.ravel()[:: channel.size // _SAMPLE_POOL | 1]
+    above_padding = sample[sample > channel.min()]
+    return tuple(np.percentile(above_padding if above_padding.size else sample, PERCENTILES).tolist())
 
 
 def _foreground_sample(

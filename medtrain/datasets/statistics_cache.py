@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from medtrain.datasets.dataset import Case, CaseStats
 from medtrain.datasets.statistics import CheckedCase, FaultyCase, case_files, check_case
@@ -12,7 +13,7 @@ from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.imaging.nifti import ReadOptions
 
-FORMAT = 1
+FORMAT = 2
 """Part of each memo's key. Raise it when reading or measuring a case gives another result."""
 
 
@@ -58,17 +59,12 @@ def _load(memo: Path) -> CheckedCase | None:
     if checksum != _checksum(content).encode():
         return None
     stored = json.loads(content)
-    stats = stored["stats"]
-    return CheckedCase(
-        CaseStats(
-            stats["digest"],
-            tuple(stats["shape"]),
-            tuple(stats["spacing"]),
-            {int(value): count for value, count in stats["label_voxels"].items()},
-            tuple(map(tuple, stats["intensity_range"])),
-            tuple(map(tuple, stats["foreground_sample"])),
-            {int(value): tuple(centre) for value, centre in stats["label_centres"].items()},
-        ),
-        stored["scan_digest"],
-        tuple(stored["notes"]),
-    )
+    stats = CaseStats(**{name: _restored(value) for name, value in stored["stats"].items()})
+    return CheckedCase(stats, stored["scan_digest"], tuple(stored["notes"]))
+
+
+def _restored(value: Any) -> Any:
+    """JSON has made lists of tuples, and text of the label values that key a dict."""
+    if isinstance(value, dict):
+        return {int(key): _restored(item) for key, item in value.items()}
+    return tuple(map(_restored, value)) if isinstance(value, list) else value

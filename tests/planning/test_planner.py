@@ -27,6 +27,11 @@ CASE = CaseStats(
     intensity_range=((0.0, 700.0),),
     foreground_sample=(tuple(np.linspace(20, 220, 201)),),
     label_centres={1: CENTRE, 2: CENTRE},
+    label_thickness={1: (7.0, 7.0, 7.0), 2: (7.0, 7.0, 7.0)},
+    label_parts={1: (900,), 2: (800,)},
+    content=((0, 35), (0, 50), (0, 36)),
+    labelled_outside_content=0,
+    intensity_percentiles=((7.0, 100.0, 200.0, 300.0, 690.0),),
 )
 LARGE = replace(CASE, shape=(512, 512, 400))
 
