@@ -12,6 +12,7 @@ from typing import IO, Any
 from medtrain.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @contextmanager
@@ -61,15 +62,20 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252, with any BOM dropped and plain line ends."""
+    # Imported here, so that an exported bundle needs the library only to read a manifest.
+    from bs4 import UnicodeDammit
+
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    encodings = ["utf-16"] if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with suppress(UnicodeDecodeError):
-            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not a text file. Save it as UTF-8.")
+    if raw in _EMPTY_FILES:
+        return ""  # The library takes an empty result for a failure.
+    # It goes by the BOM and then by this order. Statistical detectors misread short files.
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    if decoded.unicode_markup is None or decoded.contains_replacement_characters:
+        raise UserError(f"{path} is not a text file. Save it as UTF-8.")
+    return decoded.unicode_markup.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
