@@ -20,15 +20,10 @@ from torch.multiprocessing import ProcessContext
 from medtrain import console
 from medtrain.distributed import diagnosis
 from medtrain.distributed.board import Board, Verdict
+from medtrain.distributed.children import POLL_SECONDS, cause_of_death, drop_inherited_handlers, stopped_by
 from medtrain.distributed.placement import Placement, apply_environment, environment_with
 from medtrain.distributed.rendezvous import LOOPBACK, host_store, loopback_environment, wait_without_limit
-from medtrain.distributed.signals import (
-    STOP_SIGNALS,
-    SignalListener,
-    die_with_parent,
-    follow_parent,
-    signal_name,
-)
+from medtrain.distributed.signals import SignalListener, die_with_parent, follow_parent
 from medtrain.errors import MedtrainError, RunFailed
 
 RankTask = Callable[[Placement, dist.Store], Any]
@@ -40,21 +35,23 @@ class _Rank:
     """What each child runs."""
 
     def __init__(self, task: RankTask, size: int, port: int, hidden: dict[str, str | None]) -> None:
-        self.task, self.size, self.port, self.hidden, self.parent = task, size, port, hidden, os.getpid()
-        self.born = False
+        self.task = task
+        self.size = size
+        self.port = port
+        self.hidden = hidden
+        self.parent = os.getpid()
+        self.is_set_up = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.be_born()
+        self.set_up()
 
-    def be_born(self) -> None:
+    def set_up(self) -> None:
         """Runs before ignite's rendezvous, where an orphan would otherwise wait for its dead parent."""
-        if self.born:
+        if self.is_set_up:
             return  # This is a later fork, such as a loader worker.
-        self.born = True
-        signal.set_wakeup_fd(-1)
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+        self.is_set_up = True
+        drop_inherited_handlers()
         follow_parent(self.parent)
 
     def __call__(self, rank: int) -> NoReturn:
@@ -86,7 +83,7 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
         environment["CUDA_VISIBLE_DEVICES"] = ""
     entry = _Rank(task, size, port, hidden)
     if start_method == "fork":
-        register_after_fork(entry, _Rank.be_born)
+        register_after_fork(entry, _Rank.set_up)
     with SignalListener() as signals, environment_with(environment):
         children = _start(
             backend,
@@ -130,17 +127,19 @@ def _supervise(children: ProcessContext, board: Board, signals: SignalListener, 
     serials: list[int] = []
     give_up_at = time.monotonic() + stall_seconds + _START_SECONDS
     while not (verdict := board.verdict()):
-        signals.listen(0.05)
+        signals.listen(POLL_SECONDS)
         exit_codes = [process.exitcode for process in ranks]
         statuses = board.statuses()
-        if serials != (serials := [status.serial for status in statuses.values()]):
+        newest_serials = [status.serial for status in statuses.values()]
+        if newest_serials != serials:
+            serials = newest_serials
             give_up_at = time.monotonic() + stall_seconds + _GRACE_SECONDS
         if signals.received:
             board.post_signal(signals.received)
         if signals.insisted:
             board.propose(Verdict("Stopped at once by a second Ctrl-C.", 128 + signal.SIGINT))
         elif signals.received and not statuses:
-            return Verdict(f"Stopped by {signal_name(signals.received)}.", 128 + signals.received)
+            return stopped_by(signals.received)
         elif any(exit_codes):
             # A death by signal has a negative code, and is the likelier cause of any other.
             code, rank = min((code, rank) for rank, code in enumerate(exit_codes) if code)
@@ -161,11 +160,4 @@ def _death(rank: int, exit_code: int, error_file: Path) -> Verdict:
     # An error from before the rank's watchdog started, such as NCCL's at its first meeting.
     with suppress(OSError, EOFError):
         return Verdict(f"rank {rank} failed:\n{pickle.loads(error_file.read_bytes())}")
-    if -exit_code in STOP_SIGNALS:
-        return Verdict(f"Stopped by {signal_name(-exit_code)}.", 128 - exit_code)
-    if exit_code > 0:
-        return Verdict(f"rank {rank} exited with code {exit_code} before its work was done.")
-    hint = ", perhaps for lack of memory" if -exit_code == signal.SIGKILL else ""
-    return Verdict(
-        f"rank {rank} was killed by {signal_name(-exit_code)}{hint}. The same command resumes from the last checkpoint."
-    )
+    return cause_of_death(f"rank {rank}", exit_code, advice="The same command resumes from the last checkpoint.")

@@ -15,13 +15,13 @@ from rich.console import Console
 from medtrain import console
 from medtrain.config.schema import LaunchConfig
 from medtrain.distributed.board import Verdict
+from medtrain.distributed.children import POLL_SECONDS, cause_of_death, drop_inherited_handlers, stopped_by
 from medtrain.distributed.launch import device_type
 from medtrain.distributed.placement import environment_with
-from medtrain.distributed.signals import STOP_SIGNALS, SignalListener, die_with_parent, follow_parent, signal_name
-from medtrain.errors import Interrupted, MedtrainError, RunFailed
+from medtrain.distributed.signals import STOP_SIGNALS, SignalListener, die_with_parent, follow_parent, signals_held
+from medtrain.errors import MedtrainError, RunFailed
 
 T = TypeVar("T")
-TICK = 0.05
 
 
 class Child:
@@ -36,19 +36,16 @@ class Child:
     ) -> None:
         self.result: Any = None
         self.error: MedtrainError | None = None
-        self._log, self._log_start = log, log.stat().st_size if log and log.exists() else 0
+        self._log = log
+        self._log_start = log.stat().st_size if log and log.exists() else 0
         self._has_answered = self._was_asked_to_stop = False
         self._answers, sender = multiprocessing.Pipe(duplex=False)
         forks = sys.platform == "linux" and device_type(settings) == "cpu"
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        self._process = context.Process(target=_live, args=(task, sender, os.getpid(), log))
+        self._process = context.Process(target=_run_task, args=(task, sender, os.getpid(), log))
         # Held back until the child has its own handlers; the parent's would swallow them there.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            with environment_with(environment or {}):
-                self._process.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        with signals_held(), environment_with(environment or {}):
+            self._process.start()
         self._sender = sender  # Kept open, so that only a real answer makes the pipe readable.
 
     def has_ended(self) -> bool:
@@ -72,21 +69,18 @@ class Child:
         self._process.join()
 
     def _cause_of_death(self, exit_code: int) -> MedtrainError:
-        if -exit_code in STOP_SIGNALS:
-            return Interrupted(f"Stopped by {signal_name(-exit_code)}.", -exit_code)
+        verdict = cause_of_death("Its process", exit_code)
         if exit_code < 0:
-            hint = ", perhaps for lack of memory" if -exit_code == signal.SIGKILL else ""
-            return RunFailed(f"Its process was killed by {signal_name(-exit_code)}{hint}.")
+            return verdict.as_error()
         # The watchdog ends a stuck process from another thread, and can only print why.
         output = self._log.read_bytes()[self._log_start :].decode(errors="replace") if self._log else ""
         _, was_reported, cause = output.rpartition("medtrain: ")
-        unexplained = f"Its process exited with code {exit_code} before its work was done."
-        return Verdict(cause.strip() if was_reported else unexplained, exit_code).as_error()
+        return Verdict(cause.strip() if was_reported else verdict.message, exit_code).as_error()
 
 
 def watch(children: Sequence[Child], signals: SignalListener) -> None:
     """Wait a moment, and pass on any stop signal."""
-    signals.listen(TICK)
+    signals.listen(POLL_SECONDS)
     for child in children:
         if signals.insisted:
             child.kill()
@@ -104,19 +98,17 @@ def run_in_child(task: Callable[[], T], settings: LaunchConfig) -> T:
         finally:
             child.kill()
     if signals.received:
-        raise Interrupted(f"Stopped by {signal_name(signals.received)}.", signals.received)
+        raise stopped_by(signals.received).as_error()
     if child.error:
         raise child.error
     return child.result
 
 
-def _live(task: Callable[[], Any], sender: Connection, parent: int, log: Path | None) -> NoReturn:
+def _run_task(task: Callable[[], Any], sender: Connection, parent: int, log: Path | None) -> NoReturn:
     die_with_parent(parent)
     if sys.platform != "linux":
         follow_parent(parent)
-    signal.set_wakeup_fd(-1)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
+    drop_inherited_handlers()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     answer: tuple[Any, MedtrainError | None]
     try:
