@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from medtrain.report.colours import colour
+from medtrain.imaging.colours import colour
 from medtrain.report.curves import Curve, Curves
 from medtrain.report.studies import Study
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from medtrain.report.studies import CaseScores, Study
-from medtrain.scoring.summary import BOOTSTRAP_SEED, RESAMPLES
+from medtrain.scoring.summary import bootstrap_means, percentile_interval
 from medtrain.training.agreement import flatten
 
 
@@ -19,7 +19,7 @@ class Difference:
     """`None` for the mean over labels."""
     baseline: float
     candidate: float
-    interval: tuple[float, float] | None
+    interval: list[float] | None
     higher: int
     lower: int
     """The numbers of cases where the candidate's Dice is higher, and lower."""
@@ -50,11 +50,13 @@ class Comparison:
 
 def compare_all(studies: Sequence[Study]) -> list[Comparison]:
     """Each study against the first one before it with which it shares cases."""
-    found = (
-        next(filter(None, (compare(baseline, candidate) for baseline in studies[:position])), None)
-        for position, candidate in enumerate(studies)
-    )
-    return [comparison for comparison in found if comparison]
+    comparisons = []
+    for position, candidate in enumerate(studies):
+        for baseline in studies[:position]:
+            if comparison := compare(baseline, candidate):
+                comparisons.append(comparison)
+                break
+    return comparisons
 
 
 def compare(baseline: Study, candidate: Study) -> Comparison | None:
@@ -67,9 +69,9 @@ def compare(baseline: Study, candidate: Study) -> Comparison | None:
         return None
     dice = np.array([[[case.by_label[label].dice for label in labels] for case in pair] for pair in pairs], dtype=float)
     differences = _differences(dice, labels)
-    return (
-        Comparison(baseline, candidate, len(pairs), len(namesakes) - len(pairs), differences) if differences else None
-    )
+    if not differences:
+        return None
+    return Comparison(baseline, candidate, len(pairs), len(namesakes) - len(pairs), differences)
 
 
 def _have_one_reference(first: CaseScores, second: CaseScores, labels: Sequence[str]) -> bool:
@@ -88,31 +90,31 @@ def _differences(dice: np.ndarray, labels: Sequence[str]) -> list[Difference]:
     This is a difference of means and not a mean of differences, which would drop a false positive that only one side
     makes. Both sides get the same draw of cases, which is what pairs them.
     """
-    draws = np.random.default_rng(BOOTSTRAP_SEED).integers(len(dice), size=(RESAMPLES, len(dice)))
+    resampled = bootstrap_means(dice[:, 1]) - bootstrap_means(dice[:, 0])
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A mean of no values is NaN, as wanted.
         means = _with_mean(np.nanmean(dice, axis=0))
-        resampled = _with_mean(np.array([np.nanmean(dice[draw], axis=0) for draw in draws]))
-        intervals = np.nanpercentile(resampled[:, 1] - resampled[:, 0], [2.5, 97.5], axis=0)
         per_case = _with_mean(dice)
     gains = per_case[:, 1] - per_case[:, 0]
     scored_cases = np.count_nonzero(~np.isnan(per_case), axis=0).min(axis=0)
-    return [
-        Difference(
-            label,
-            baseline=float(means[0, column]),
-            candidate=float(means[1, column]),
-            # One case would give an interval of no width, which reads as certainty.
-            interval=tuple(intervals[:, column].tolist()) if scored_cases[column] > 1 else None,
-            higher=int((gains[:, column] > 0).sum()),
-            lower=int((gains[:, column] < 0).sum()),
-        )
-        for column, label in enumerate([*labels, None])
-        if scored_cases[column]
-    ]
+    differences = []
+    for column, label in enumerate([None, *labels]):
+        if scored_cases[column]:
+            difference = Difference(
+                label,
+                baseline=float(means[0, column]),
+                candidate=float(means[1, column]),
+                interval=percentile_interval(resampled[:, column], scored_cases[column]),
+                higher=int((gains[:, column] > 0).sum()),
+                lower=int((gains[:, column] < 0).sum()),
+            )
+            differences.append(difference)
+    # The mean is shown last.
+    return sorted(differences, key=lambda difference: difference.label is None)
 
 
 def _with_mean(per_label: np.ndarray) -> np.ndarray:
-    return np.concatenate([per_label, np.nanmean(per_label, axis=-1, keepdims=True)], axis=-1)
+    """The mean over labels and then each label, as `bootstrap_means` orders them."""
+    return np.concatenate([np.nanmean(per_label, axis=-1, keepdims=True), per_label], axis=-1)
 
 
 def differing_settings(studies: Sequence[Study]) -> dict[str, list[Any]]:

@@ -9,12 +9,12 @@ import torch
 from medtrain import console
 from medtrain.errors import MedtrainError, UserError
 from medtrain.imaging.nifti import ReadOptions, read_image, read_label
+from medtrain.imaging.preview import Slice, three_planes
 from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import TrainedRun, open_runs
 from medtrain.nn.precision import inference_dtype
 from medtrain.planning.grid_mapping import GridMapping
 from medtrain.planning.preprocess import preprocess
-from medtrain.report.slices import Slice, three_planes
 from medtrain.report.studies import CaseScores, Run, Study
 from medtrain.report.training_data import find_training_data
 from medtrain.scoring.metrics import score_case

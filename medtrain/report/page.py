@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import medtrain
 from medtrain import console
 from medtrain.files import write_text, writing_out
+from medtrain.imaging.colours import colour
 from medtrain.report.charts import learning_charts, spread_chart
-from medtrain.report.colours import colour
 from medtrain.report.comparison import compare_all, differing_settings
 from medtrain.report.overlays import Gallery, make_gallery
 from medtrain.report.studies import Study, read_studies

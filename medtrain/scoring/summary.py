@@ -35,6 +35,22 @@ def summarize(scores: Sequence[Score]) -> dict[str, Any]:
     }
 
 
+def bootstrap_means(table: np.ndarray) -> np.ndarray:
+    """For each resample of a case-by-label table, the mean over labels and then each label's mean.
+
+    Tables of one length get the same draws of cases, which is what pairs two of them in a comparison.
+    """
+    cases = len(table)
+    draws = np.random.default_rng(BOOTSTRAP_SEED).integers(cases, size=(RESAMPLES, cases))
+    times_drawn = np.array([np.bincount(draw, minlength=cases) for draw in draws], dtype=float)
+    return _weighted_means(table, times_drawn)
+
+
+def percentile_interval(resampled: np.ndarray, scored_cases: int) -> list[float] | None:
+    """The middle 95% of the values. One case gets none: it would have no width, which reads as certainty."""
+    return np.nanpercentile(resampled, [2.5, 97.5]).tolist() if scored_cases > 1 else None
+
+
 def print_summary(summary: dict[str, Any]) -> None:
     """Print what `summarize` returned: a row per label, then the mean."""
     shown = (Outcome.MISSED, Outcome.FALSE_POSITIVE, Outcome.ABSENT)
@@ -87,7 +103,8 @@ def _by_case_and_label(scores: Sequence[Score], measure: str) -> np.ndarray:
 def _weighted_means(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row of case weights, the mean over labels and then each label's mean; NaN where there is none."""
     # einsum adds in one order on any number of threads, which a matrix product does not promise.
-    sums, counts = (np.einsum("wc,cl->wl", weights, part) for part in (np.nan_to_num(table), 1.0 - np.isnan(table)))
+    sums = np.einsum("wc,cl->wl", weights, np.nan_to_num(table))
+    counts = np.einsum("wc,cl->wl", weights, 1.0 - np.isnan(table))
     with np.errstate(invalid="ignore"):
         per_label = sums / counts
         overall = np.nansum(per_label, axis=1) / np.count_nonzero(counts, axis=1)
@@ -101,13 +118,10 @@ def _means(scores: Sequence[Score], table: np.ndarray) -> dict[str, float | None
 
 def _intervals(scores: Sequence[Score], table: np.ndarray) -> dict[str, list[float] | None]:
     """Percentile intervals from resampling whole cases, since the labels of one case are not independent."""
-    cases = len(table)
-    draws = np.random.default_rng(BOOTSTRAP_SEED).integers(cases, size=(RESAMPLES, cases))
-    resampled = _weighted_means(table, np.array([np.bincount(draw, minlength=cases) for draw in draws], dtype=float))
+    resampled = bootstrap_means(table)
     is_scored = ~np.isnan(table)
     scored_cases = [is_scored.any(axis=1).sum(), *is_scored.sum(axis=0)]
-    # One case would give an interval of no width, which reads as certainty.
     return {
-        key: np.nanpercentile(means, [2.5, 97.5]).tolist() if count > 1 else None
+        key: percentile_interval(means, count)
         for key, means, count in zip(_keys(scores), resampled.T, scored_cases, strict=True)
     }

@@ -9,7 +9,7 @@ from chromium import open_tab
 from PIL import ImageColor
 from report_runs import CASES, LABELS, report
 
-from medtrain.report.colours import colour
+from medtrain.imaging.colours import colour
 
 RUN_NAME = "<img src=run>"
 

@@ -8,10 +8,10 @@ from PIL import Image
 from report_runs import SPACING, marked_volumes
 
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.preview import overlay, three_planes
 from medtrain.report.comparison import compare, compare_all
 from medtrain.report.curves import MOST_POINTS, read_curves
 from medtrain.report.overlays import typical_cases
-from medtrain.report.slices import three_planes
 from medtrain.report.studies import Study
 from medtrain.scoring.metrics import Outcome, Score
 
@@ -96,3 +96,16 @@ def test_scan_outline_and_tint_lie_on_one_another():
     outlined, tinted = centres(lit_tiles(empty, cube, empty)), centres(lit_tiles(empty, empty, cube))
     assert tinted == pytest.approx(outlined)
     assert centres(lit_tiles(cube, cube, empty)) == pytest.approx(outlined, abs=1)
+
+
+def test_the_training_preview_takes_an_image_on_another_grid():
+    cube, labels = np.zeros((16, 24, 32), np.uint8), LabelSet({"cube": (7,)}, (7,))
+    cube[2:8, 4:12, 20:28] = 7
+    picture = overlay(cube[::2, ::2, ::2].astype(np.float32), cube, cube, (1, 1, 1), labels)
+    assert (picture.shape, picture.dtype) == ((576, 576, 3), np.uint8)
+    for row in np.split(picture, 3):
+        scan, outlined, tinted = np.split(row, 3, axis=1)
+        assert not np.ptp(scan, axis=2).any()
+        bright = np.argwhere(scan[..., 0] > 127).mean(axis=0)
+        for tile in (outlined, tinted):
+            assert np.argwhere(np.ptp(tile, axis=2)).mean(axis=0) == pytest.approx(bright, abs=1)
