@@ -4,14 +4,16 @@ import io
 import re
 from collections.abc import Sequence
 from importlib import resources
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from typing import Any
 
 import torch
 
 from medtrain import __version__
-from medtrain.export import recipe
-from medtrain.export.network_def import network_def, require_reproducible
+from medtrain.export import recipe, runner
+from medtrain.export.network_def import network_def, require_reproducible, with_shipped_classes
+from medtrain.export.shipping import ship, shipped_name
+from medtrain.imaging.nifti import ReadOptions
 from medtrain.inference.trained import TrainedRun
 from medtrain.planning.plan import Plan
 from medtrain.runs.weights import snapshot
@@ -19,6 +21,8 @@ from medtrain.text import counted
 
 _PARSER_SYNTAX = re.compile(r"^[$@%]|[@%](?=#|::)")
 _TO_FULL_WIDTH = 0xFEE0
+_STATED_APART = ("monai", "torch", "numpy")
+"""MONAI's metadata has a key of its own for each of these."""
 
 
 def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
@@ -26,24 +30,39 @@ def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
         require_reproducible(run)
     networks = [run.load_network(torch.device("cpu")) for run in runs]
     definitions = [network_def(run, network) for run, network in zip(runs, networks, strict=True)]
-    whole, definition = networks[0], definitions[0]
-    if len(runs) > 1:
-        whole, definition = torch.nn.ModuleList(networks), {"_target_": "torch.nn.ModuleList", "modules": definitions}
+    if len(runs) == 1:
+        whole, definition = networks[0], definitions[0]
+    else:
+        whole = torch.nn.ModuleList(networks)
+        definition = {"_target_": "torch.nn.ModuleList", "modules": definitions}
     weights = io.BytesIO()
     torch.save(snapshot(whole.state_dict()), weights)
-    package = resources.files("medtrain.export")
-    scripts = [file for file in (package / "scripts").iterdir() if file.name.endswith(".py")]
+
+    modules = {runner.__name__}
+    definition = with_shipped_classes(definition, modules)
+    shipment = ship(modules)
+    packages = _packages_of(shipment.libraries)
+    readme = (resources.files("medtrain.export") / "bundle_readme.md").read_text(encoding="utf-8")
     return {
         "configs/inference.json": recipe.json_bytes(_inference_config(runs[0], definition)),
-        "configs/metadata.json": recipe.json_bytes(_metadata(runs[0].plan, len(runs))),
+        "configs/metadata.json": recipe.json_bytes(_metadata(runs[0].plan, len(runs), packages)),
         f"configs/{recipe.FILE_NAME}": recipe.json_bytes(recipe.describe(runs, networks)),
         "models/model.pt": weights.getvalue(),
-        "docs/README.md": (package / "bundle_readme.md").read_bytes(),
-        **{f"scripts/{file.name}": file.read_bytes() for file in scripts},
+        # MONAI's command line needs fire, and does not install it.
+        "docs/README.md": readme.format(packages=" ".join(["monai", "fire", *packages])).encode(),
+        **shipment.files,
     }
 
 
+def _packages_of(libraries: set[str]) -> list[str]:
+    """The names that pip knows the libraries by, without those that come with MONAI."""
+    providers = packages_distributions()
+    return sorted(providers[library][0] for library in libraries.difference(_STATED_APART))
+
+
 def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, Any]:
+    module = shipped_name(runner.__name__)
+    preprocessing = f"$@bundle_root + '/configs/{recipe.FILE_NAME}'"
     return {
         "imports": ["$import torch"],
         "bundle_root": ".",
@@ -51,27 +70,29 @@ def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, 
         "output_dir": "$@bundle_root + '/eval'",
         "device": "$'cuda' if torch.cuda.is_available() else 'cpu'",
         "affine": run.config.data.affine,
+        "max_voxels": ReadOptions.max_voxels,
         "network_def": definition,
-        "dataset": {"_target_": "scripts.cases.find_cases", "source": "@dataset_dir", "channels": run.plan.in_channels},
+        "dataset": {"_target_": f"{module}.find_cases", "source": "@dataset_dir", "preprocessing": preprocessing},
         "inferer": {
-            "_target_": "scripts.segmenter.Segmenter",
+            "_target_": f"{module}.load_segmenters",
             "network": "@network_def",
             "weights": "$@bundle_root + '/models/model.pt'",
-            "preprocessing": f"$@bundle_root + '/configs/{recipe.FILE_NAME}'",
+            "preprocessing": preprocessing,
             "device": "@device",
         },
         "evaluator": {
-            "_target_": "scripts.cases.CaseRunner",
+            "_target_": f"{module}.CaseRunner",
             "cases": "@dataset",
-            "segmenter": "@inferer",
+            "segmenters": "@inferer",
             "output_dir": "@output_dir",
             "affine": "@affine",
+            "max_voxels": "@max_voxels",
         },
         "run": ["$@evaluator.run()"],
     }
 
 
-def _metadata(plan: Plan, members: int) -> dict[str, Any]:
+def _metadata(plan: Plan, members: int, packages: Sequence[str]) -> dict[str, Any]:
     return {
         "format": recipe.FORMAT,
         "version": "1.0.0",
@@ -79,9 +100,9 @@ def _metadata(plan: Plan, members: int) -> dict[str, Any]:
         "monai_version": _release("monai"),
         "pytorch_version": _release("torch"),
         "numpy_version": _release("numpy"),
-        "required_packages_version": {"nibabel": _release("nibabel")},
+        "required_packages_version": {package: _release(package) for package in packages},
         "task": "3D segmentation",
-        "description": f"Segments NIfTI scans with {counted(members, 'network')}.",
+        "description": f"Segments 3D scans with {counted(members, 'network')}.",
         "authors": "Not stated",
         "copyright": "Not stated",
         "network_data_format": {

@@ -10,7 +10,7 @@ from monai.bundle import ConfigParser
 
 from medtrain.config.components import locate
 from medtrain.errors import UserError
-from medtrain.export.scripts.segmenter import NORMALIZATIONS
+from medtrain.export.shipping import shipped_name
 from medtrain.inference.trained import TrainedRun
 from medtrain.inference.trust import reasons_to_distrust
 
@@ -20,11 +20,6 @@ _PARSER_SYNTAX_OR_PATH = re.compile(r"[$@%#/\\]")
 def require_reproducible(run: TrainedRun) -> None:
     model = run.config.model
     reasons = [*reasons_to_distrust(model, "model"), *_reasons_in_arguments(model, "model")]
-    reasons += [
-        f"the plan normalises channel {name} by '{channel.scheme}'"
-        for name, channel in zip(run.plan.channel_names, run.plan.normalization, strict=True)
-        if channel.scheme not in NORMALIZATIONS
-    ]
     if reasons:
         raise _refusal(reasons)
 
@@ -43,6 +38,23 @@ def network_def(run: TrainedRun, trained: torch.nn.Module) -> dict[str, Any]:
     return definition
 
 
+def with_shipped_classes(node: Any, modules: set[str]) -> Any:
+    """`node` with each class of medtrain's under its name in the bundle. Their modules are added to `modules`."""
+    if isinstance(node, list | tuple):
+        return [with_shipped_classes(item, modules) for item in node]
+    if not isinstance(node, dict):
+        return node
+    renamed = {name: with_shipped_classes(item, modules) for name, item in node.items()}
+    if node.get("_target_", "").startswith("medtrain."):
+        found = locate("model", node["_target_"])
+        name = f"{found.__module__}.{found.__name__}"
+        if name.startswith("medtrain."):
+            modules.add(found.__module__)
+            name = shipped_name(name)
+        renamed["_target_"] = name
+    return renamed
+
+
 def _reasons_in_arguments(node: Any, key: str) -> Iterator[str]:
     if isinstance(node, str) and _PARSER_SYNTAX_OR_PATH.search(node):
         yield f"{key} is {node!r}, which is a path or would be evaluated by MONAI's parser"
@@ -50,8 +62,6 @@ def _reasons_in_arguments(node: Any, key: str) -> Iterator[str]:
         for position, item in enumerate(node):
             yield from _reasons_in_arguments(item, f"{key}.{position}")
     elif isinstance(node, dict):
-        if str(node.get("_target_")).startswith("medtrain."):
-            yield f"{key}._target_ is {node['_target_']!r}, which needs medtrain"
         for name, item in node.items():
             if not isinstance(name, str) or (name.startswith("_") and name != "_target_"):
                 yield f"{key}.{name} means something else to MONAI's parser, which takes only arguments by name"

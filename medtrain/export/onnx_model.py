@@ -48,7 +48,8 @@ def onnx_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
     description = recipe.describe(runs, networks)
     files = {}
     for position, (run, network, member) in enumerate(zip(runs, networks, description["members"], strict=True)):
-        name, target = f"model-{position}.onnx" if len(runs) > 1 else "model.onnx", run.config.model["_target_"]
+        name = f"model-{position}.onnx" if len(runs) > 1 else "model.onnx"
+        target = run.config.model["_target_"]
         logits = _Logits(network).eval()
         files[name] = _converted(logits, run.plan, target)
         difference = _checked_difference(files[name], logits, run.plan, target)

@@ -35,7 +35,7 @@ STEPS = (
 
 
 def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
-    """Folds share all but their networks and their CT constants, so only those are listed per member."""
+    """A bundle follows each member's `plan`. The keys beside `members` spell out what the folds' plans share."""
     plan, validation = runs[0].plan, runs[0].config.validation
     window_bytes = plan.out_channels * math.prod(plan.patch_size) * FLOAT_BYTES
     return {
@@ -55,6 +55,7 @@ def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) ->
                 "normalization": [channel.to_json() for channel in run.plan.normalization],
                 "channels_last": is_channels_last(network),
                 "precision": run.config.trainer.precision,
+                "plan": run.plan.to_json(),
             }
             for run, network in zip(runs, networks, strict=True)
         ],

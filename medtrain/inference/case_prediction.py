@@ -1,18 +1,21 @@
-"""One scan, from its files to its mask file."""
+"""One scan, from its files to its mask file. Both `predict` and an exported bundle run this."""
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from medtrain import heartbeat
 from medtrain.datasets.dataset import Case
-from medtrain.distributed.world import World
 from medtrain.errors import MedtrainError, RunFailed, UserError
+from medtrain.imaging.filenames import volume_files
 from medtrain.imaging.nifti import Grid, ReadOptions, read_image, write_volume
 from medtrain.imaging.postprocess import largest_component
 from medtrain.imaging.resampling import resampled_shape
@@ -20,6 +23,9 @@ from medtrain.inference.segmenter import Segmenter, segment_together
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping
 from medtrain.planning.preprocess import preprocess
 from medtrain.text import by, counted, some
+
+if TYPE_CHECKING:  # A bundle has one process, and ships nothing of `distributed`.
+    from medtrain.distributed.world import World
 
 PROBABILITY_BYTES_IN_MEMORY = 2**29
 
@@ -29,8 +35,10 @@ class Outputs:
     """What is written for each case, and where."""
 
     folder: Path
-    largest_component: bool
-    with_probabilities: bool
+    largest_component: bool = False
+    with_probabilities: bool = False
+    option: str = "--out"
+    """The option that named the folder, for messages."""
 
     def mask(self, case: Case) -> Path:
         return self.folder / f"{case.name}.nii.gz"
@@ -46,13 +54,36 @@ class Outputs:
         return all(file.is_file() for file in self.files(case))
 
     def make_folders(self) -> None:
+        deepest = self.folder / "probabilities" if self.with_probabilities else self.folder
         try:
-            (self.folder / "probabilities" if self.with_probabilities else self.folder).mkdir(
-                parents=True, exist_ok=True
-            )
+            deepest.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --out folder.") from None
+            raise UserError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another {self.option} folder."
+            ) from None
+
+    def refuse_to_overwrite(self, cases: Sequence[Case]) -> None:
+        """Files are compared and not their names, which links and case-blind file systems can make differ."""
+        sources: dict[object, Path] = {}
+        for case in cases:
+            for volume in filter(None, (*case.images, case.label)):
+                with suppress(UserError):  # Half of a .hdr/.img pair fails by itself when it is read.
+                    sources |= {_identity(file): file for file in volume_files(volume)}
+        for case in cases:
+            for target in self.files(case):
+                if source := sources.get(_identity(target)):
+                    raise UserError(
+                        f"The result {target} would overwrite the input {source}. Choose another {self.option} folder."
+                    )
+
+
+def _identity(path: Path) -> tuple[int, int] | str:
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
 @dataclass(frozen=True)
@@ -60,6 +91,18 @@ class Outcome:
     name: str
     notes: tuple[str, ...] = ()
     error: MedtrainError | None = None
+
+
+def raise_failures(outcomes: Sequence[Outcome]) -> None:
+    """Raise one error that names every case that failed, if any did."""
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if not failed:
+        return
+    lines = [f"{len(failed)} of {counted(len(outcomes), 'case')} failed:"]
+    lines += [f"  - {outcome.name}: {outcome.error}" for outcome in failed]
+    if all(isinstance(outcome.error, UserError) for outcome in failed):
+        raise UserError("\n".join(lines))
+    raise RunFailed("\n".join(lines))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +120,7 @@ class CasePredictor:
     """With `sharing`, all of that world's ranks must predict the same cases, and rank 0 writes them."""
 
     def __init__(
-        self, segmenters: Sequence[Segmenter], reading: ReadOptions, outputs: Outputs, sharing: World | None
+        self, segmenters: Sequence[Segmenter], reading: ReadOptions, outputs: Outputs, sharing: "World | None"
     ) -> None:
         self._segmenters, self._reading, self._outputs, self._sharing = segmenters, reading, outputs, sharing
         self._plan = segmenters[0].plan

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +13,9 @@ from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts import find_inputs
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
-from medtrain.errors import RunFailed, UserError
-from medtrain.imaging.filenames import volume_files
+from medtrain.errors import UserError
 from medtrain.imaging.nifti import ReadOptions
-from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs
+from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures
 from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import TrainedRun, open_runs
 from medtrain.nn.precision import inference_dtype, numerics
@@ -80,7 +78,7 @@ def predict(
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     cases = find_inputs([Path(path) for path in paths], runs[0].plan.in_channels, runs[0].plan.channel_names)
     outputs = Outputs(Path(out).absolute(), largest_component, probabilities)
-    _refuse_to_overwrite(cases, outputs)
+    outputs.refuse_to_overwrite(cases)
     trained_with = runs[0].config
     job = _Job(
         runs,
@@ -106,25 +104,6 @@ def _require_within(option: str, value: float | None, least: float, most: float 
 def _require_one_of(option: str, value: str | None, choices: Sequence[str]) -> None:
     if value is not None and value not in choices:
         raise UserError(f"--{option} is '{value}'. Give one of: {', '.join(choices)}.")
-
-
-def _refuse_to_overwrite(cases: Sequence[Case], outputs: Outputs) -> None:
-    """Files are compared and not their names, which links and case-blind file systems can make differ."""
-    sources: dict[object, Path] = {}
-    for volume in filter(None, (volume for case in cases for volume in (*case.images, case.label))):
-        with suppress(UserError):  # half of a .hdr/.img pair fails by itself when it is read
-            sources |= {_identity(file): file for file in volume_files(volume)}
-    for target in (target for case in cases for target in outputs.files(case)):
-        if source := sources.get(_identity(target)):
-            raise UserError(f"The result {target} would overwrite the input {source}. Choose another --out folder.")
-
-
-def _identity(path: Path) -> tuple[int, int] | str:
-    try:
-        status = path.stat()
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
 
 
 def _predict_on_rank(job: _Job, world: World) -> None:
@@ -155,7 +134,9 @@ def _predict_on_rank(job: _Job, world: World) -> None:
     with numerics(exact=False, device=world.device):
         outcomes = [each.predict(case) for each, case in console.track(turns, "Predicting", len(turns))]
     # Rank 0 writes the shared cases, so its word on them counts.
-    by_case = {outcome.name: outcome for of_rank in reversed(world.gather(outcomes)) for outcome in of_rank}
+    by_case: dict[str, Outcome] = {}
+    for outcomes_of_rank in reversed(world.gather(outcomes)):
+        by_case |= {outcome.name: outcome for outcome in outcomes_of_rank}
     world.on_main(partial(_report, job, [by_case[case.name] for case in cases]))
 
 
@@ -170,16 +151,12 @@ def _prepare(job: _Job) -> list[Case]:
 
 
 def _report(job: _Job, outcomes: Sequence[Outcome]) -> None:
-    for note in (note for outcome in outcomes for note in outcome.notes):
-        console.warn(note)
-    failed = [outcome for outcome in outcomes if outcome.error]
-    skipped = len(job.cases) - len(outcomes)
-    console.say(
-        f"Wrote {counted(len(outcomes) - len(failed), 'mask')} to {job.outputs.folder}"
-        + (f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there." if skipped else ".")
-    )
-    if failed:
-        lines = [f"{len(failed)} of {counted(len(outcomes), 'case')} failed:"]
-        lines += [f"  - {outcome.name}: {outcome.error}" for outcome in failed]
-        only_bad_files = all(isinstance(outcome.error, UserError) for outcome in failed)
-        raise (UserError if only_bad_files else RunFailed)("\n".join(lines))
+    for outcome in outcomes:
+        for note in outcome.notes:
+            console.warn(note)
+    written = sum(outcome.error is None for outcome in outcomes)
+    message = f"Wrote {counted(written, 'mask')} to {job.outputs.folder}"
+    if skipped := len(job.cases) - len(outcomes):
+        message += f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there"
+    console.say(f"{message}.")
+    raise_failures(outcomes)

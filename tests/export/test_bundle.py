@@ -1,7 +1,9 @@
 """A bundle gives the masks of `predict`."""
 
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,13 +17,25 @@ from monai.bundle import verify_net_in_out
 from plans import small_plan
 
 import medtrain
+import medtrain.nn
 from medtrain.export.exporting import export
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.plan import Normalization
 
 CT = Normalization("ct", low=-200, high=400, mean=60, std=150)
 REGIONS = LabelSet({"whole": (1, 2, 205), "core": (2, 205), "rim": (205,)}, (1, 2, 205))
-WITHOUT_MEDTRAIN = "import runpy, sys; sys.modules['medtrain'] = None; runpy.run_module('monai.bundle', {}, '__main__')"
+ONLY_ITS_REQUIREMENTS = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["medtrain", "hydra", "omegaconf", "ignite", "rich", "bs4", "platformdirs"]))
+runpy.run_module("monai.bundle", {}, "__main__")
+"""
+OWN_NETWORK = """
+import torch
+
+class OwnNetwork(torch.nn.Conv3d):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 3, padding=1)
+"""
 
 
 def assert_same_masks(found, expected):
@@ -30,8 +44,7 @@ def assert_same_masks(found, expected):
         ours, theirs = nib.load(found / path.name), nib.load(path)
         assert ours.header.binaryblock == theirs.header.binaryblock
         assert len(np.unique(theirs.dataobj)) > 1
-        # Two probabilities that tie to the last bit may fall either way.
-        assert np.mean(np.asarray(ours.dataobj) != np.asarray(theirs.dataobj)) <= 1e-5
+        np.testing.assert_array_equal(ours.dataobj, theirs.dataobj)
 
 
 def assert_bundle_predicts_alike(run, scans, folder, predicting_run=None, **options):
@@ -61,7 +74,7 @@ def test_a_trained_run_gives_the_same_masks_where_medtrain_cannot_be_imported(tm
 
     options = ["--config_file", "configs/inference.json", "--dataset_dir", scans, "--output_dir", tmp_path / "found"]
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, "-c", WITHOUT_MEDTRAIN, "run", *options], cwd=bundle, env=on_cpu, check=True)
+    subprocess.run([sys.executable, "-c", ONLY_ITS_REQUIREMENTS, "run", *options], cwd=bundle, env=on_cpu, check=True)
     medtrain.predict(run, scans, tmp_path / "expected", device="cpu", threads=1)
     assert_same_masks(tmp_path / "found", tmp_path / "expected")
 
@@ -115,6 +128,47 @@ def test_real_scans_get_the_same_masks(tmp_path, real_data, files, normalization
     assert_bundle_predicts_alike(run, scans, tmp_path)
 
 
+def test_numbered_files_form_the_cases_that_predict_finds(tmp_path):
+    for seed, name in enumerate(["a_0000", "a_0001", "b_0000"]):
+        save_noise(tmp_path / f"scans/{name}.nii.gz", (9, 9, 9), seed=seed)
+    assert_bundle_predicts_alike(untrained_run(tmp_path / "run", small_plan()), tmp_path / "scans", tmp_path)
+    assert len(files_in(tmp_path / "found")) == 3
+
+
+def test_a_network_class_of_medtrain_travels_with_the_bundle(tmp_path, monkeypatch):
+    (tmp_path / "own_network.py").write_text(OWN_NETWORK)
+    monkeypatch.setattr(medtrain.nn, "__path__", [*medtrain.nn.__path__, str(tmp_path)])
+    network = importlib.import_module("medtrain.nn.own_network").OwnNetwork
+    monkeypatch.setattr(medtrain, "OwnNetwork", network, raising=False)
+    run = untrained_run(tmp_path / "run", small_plan(), {"_target_": "medtrain.OwnNetwork"})
+    assert_bundle_predicts_alike(run, awkward_scans(tmp_path / "scans"), tmp_path)
+    config = json.loads((tmp_path / "bundle/configs/inference.json").read_text())
+    assert config["network_def"]["_target_"] == "scripts.nn.own_network.OwnNetwork"
+
+
+def test_a_bundle_states_its_few_requirements_and_never_imports_medtrain(tmp_path):
+    export(untrained_run(tmp_path / "run", small_plan()), tmp_path / "bundle", "bundle")
+    files = files_in(tmp_path / "bundle")
+    packages = ["connected-components-3d", "nibabel", "scipy"]
+    assert list(json.loads(files["configs/metadata.json"])["required_packages_version"]) == packages
+    assert f"pip install monai fire {' '.join(packages)}\n" in files["docs/README.md"].decode()
+    own_import = re.compile(rb"^\s*(from|import) medtrain|import_module\(f?.medtrain", re.MULTILINE)
+    assert [name for name, content in files.items() if name.endswith(".py") and own_import.search(content)] == []
+
+
+def test_transforms_that_disagree_need_the_affine_option(tmp_path):
+    run, scan = untrained_run(tmp_path / "run", small_plan()), save_noise(tmp_path / "scans/a.nii.gz", (9, 9, 9))
+    image = nib.load(scan)
+    image.header.set_qform(np.diag([-2, 1, 1, 1]), code=1)
+    nib.save(nib.Nifti1Image(image.get_fdata(), None, image.header), scan)
+    export(run, tmp_path / "bundle", "bundle")
+    with pytest.raises(SystemExit, match="--affine"):
+        run_bundle(tmp_path / "bundle", scan, tmp_path / "found")
+    run_bundle(tmp_path / "bundle", scan, tmp_path / "found", affine="qform")
+    medtrain.predict(run, scan, tmp_path / "expected", affine="qform", device="cpu", threads=1)
+    assert_same_masks(tmp_path / "found", tmp_path / "expected")
+
+
 def test_names_are_not_evaluated(tmp_path):
     names = ["$import no_such_module; 1 / 0", "@network_def", "%absent.json#key", "a@##b", "50% Ödem"]
     labels = LabelSet({name: (value,) for value, name in enumerate(names, start=1)}, (1, 2, 3, 4, 5))
@@ -148,10 +202,10 @@ def test_a_bad_scan_fails_alone_and_no_scan_is_overwritten(tmp_path):
     save_noise(scans / "double.nii.gz", (9, 9, 9, 2))
     (scans / "broken.nii").write_text("no scan")
     (scans / "._good.nii.gz").write_text("left by macOS")
-    with pytest.raises(SystemExit, match=r"2 of 3 case\(s\) failed:\n  - broken: .*\n  - double: It has 2 channel"):
+    with pytest.raises(SystemExit, match=r"2 of 3 cases failed:\n  - broken: .*\n  - double: .* has 2 channels"):
         run_bundle(bundle, scans, tmp_path / "masks")
     assert list(files_in(tmp_path / "masks")) == ["good.nii.gz"]
     before = files_in(scans)
-    with pytest.raises(SystemExit, match="could overwrite the scans"):
+    with pytest.raises(SystemExit, match=r"would overwrite the input .* Choose another --output_dir"):
         run_bundle(bundle, scans, scans)
     assert files_in(scans) == before

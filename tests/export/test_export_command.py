@@ -12,7 +12,6 @@ from exported_runs import UNET, files_in, untrained_run
 from plans import small_plan
 
 from medtrain import cli
-from medtrain.planning.plan import SCHEMES, Normalization
 
 
 @pytest.fixture
@@ -81,7 +80,6 @@ def test_a_missing_extra_names_the_install_command(refusal, monkeypatch):
     ("model", "named"),
     [
         ({"_target_": "my_lab.Network"}, "model._target_ is 'my_lab.Network'"),
-        (UNET | {"act": {"_target_": "medtrain.DiceCrossEntropy"}}, "which needs medtrain"),
         (UNET | {"act": "$print('evaluated')"}, "model.act is"),
         (UNET | {"_args_": [3]}, "model._args_"),
     ],
@@ -92,9 +90,3 @@ def test_a_network_that_a_bundle_cannot_build_is_refused_by_name(run, refusal, m
     message = refusal("--trust-code")
     assert named in message
     assert "--format onnx" in message
-
-
-def test_a_normalisation_that_the_bundle_lacks_is_refused_by_name(run, refusal, monkeypatch):
-    monkeypatch.setattr("medtrain.planning.plan.SCHEMES", (*SCHEMES, "histogram"))
-    small_plan(normalization=(Normalization("histogram"),)).save(run / "plan.json")
-    assert "channel MRI by 'histogram'" in refusal()
