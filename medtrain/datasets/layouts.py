@@ -16,7 +16,8 @@ from medtrain.datasets.records import by_field, clean, field_key, pick, whole_nu
 from medtrain.errors import UserError
 from medtrain.files import read_json
 from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key, volume_kind
-from medtrain.imaging.nifti_file import NiftiFile, ReadOptions
+from medtrain.imaging.formats.base import ReadOptions
+from medtrain.imaging.formats.registry import open_volume
 from medtrain.text import counted, some
 
 _FOLDER_PAIRS = (("imagesTr", "labelsTr"), ("images", "labels"))
@@ -196,7 +197,7 @@ def _channel_case(group: dict[int, Path], channels: int) -> Case:
 def _holds(file: Path, channels: int) -> bool:
     """Whether one file has all the channels by itself."""
     with suppress(UserError):
-        return channels == 1 or NiftiFile(file, ReadOptions("sform", max_voxels=2**63)).channels == channels
+        return channels == 1 or open_volume(file, ReadOptions("sform", max_voxels=2**63)).channels == channels
     return False
 
 

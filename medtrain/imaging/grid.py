@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 from nibabel import orientations
 
@@ -14,8 +13,23 @@ from medtrain.text import by
 
 Box = tuple[slice, ...]
 
-_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""From the space of DICOM and ITK to that of NIfTI and medtrain. It is its own inverse."""
 _RAS = np.array([[0, 1], [1, 1], [2, 1]])
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Where a file says that its voxels lie, in its own axis order and unit."""
+
+    source: Path
+    shape: tuple[int, int, int]
+    transform: np.ndarray
+    """From a voxel's indices to RAS coordinates."""
+    unit: float | None = 1.0
+    """The transform's unit in millimetres, or None if the file names none."""
+    native: object = None
+    """What the file's format needs to write a result for it. Only that format looks inside."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +41,16 @@ class Grid:
     affine: np.ndarray
     turn: np.ndarray
     """For each stored axis, the RAS axis that it becomes and its direction, as nibabel writes an orientation."""
-    header: nib.Nifti1Header
-    source: Path
+    stored: Geometry
+
+    @property
+    def source(self) -> Path:
+        return self.stored.source
+
+    @property
+    def stored_affine(self) -> np.ndarray:
+        """In millimetres, for the array in the file's axis order."""
+        return self.affine @ np.linalg.inv(orientations.inv_ornt_aff(self.turn, self.stored.shape))
 
     def to_ras(self, stored: np.ndarray) -> np.ndarray:
         """A view of an array in the file's axis order, with its first three axes in RAS order."""
@@ -39,7 +61,7 @@ class Grid:
 
     @property
     def has_unusual_unit(self) -> bool:
-        return _unit(self.header) not in (None, 1.0)
+        return self.stored.unit not in (None, 1.0)
 
     def __str__(self) -> str:
         return f"{by(self.shape)} voxels of {by(self.spacing)} mm"
@@ -50,21 +72,20 @@ def enclosing(boxes: Iterable[Box | None]) -> Box:
     return tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
 
 
-def own_grid(source: Path, header: nib.Nifti1Header, transform: np.ndarray) -> Grid:
-    """The grid of a file whose `transform` is in the units that its header names."""
-    affine = _in_millimetres(transform, _unit(header) or 1.0)
-    return _turned(source, header, affine, orientations.io_orientation(affine))
+def own_grid(stored: Geometry) -> Grid:
+    affine = _in_millimetres(stored.transform, stored.unit or 1.0)
+    return _turned(stored, affine, orientations.io_orientation(affine))
 
 
-def grid_on(reference: Grid, source: Path, header: nib.Nifti1Header, transform: np.ndarray) -> Grid:
+def grid_on(reference: Grid, stored: Geometry) -> Grid:
     """The grid of a file that must cover the same voxels as `reference`, in whatever axis order."""
     # Many tools copy a scan's transform to its mask and leave out the unit.
-    units = [_unit(header)] if _unit(header) else [_unit(reference.header), 1.0]
+    units = [stored.unit] if stored.unit else [reference.stored.unit, 1.0]
     for unit in filter(None, units):
-        affine = _in_millimetres(transform, unit)
+        affine = _in_millimetres(stored.transform, unit)
         # Turned towards the reference and not the world: near 45 degrees, rounding would decide the nearest axis.
         turn = orientations.io_orientation(np.linalg.solve(reference.affine, affine))
-        grid = _turned(source, header, affine, turn if np.isfinite(turn).all() else _RAS)
+        grid = _turned(stored, affine, turn if np.isfinite(turn).all() else _RAS)
         if grid.shape == reference.shape and _coincide(reference, grid):
             return grid
     if grid.shape == reference.shape and np.allclose(grid.spacing, reference.spacing, rtol=1e-3):
@@ -73,25 +94,20 @@ def grid_on(reference: Grid, source: Path, header: nib.Nifti1Header, transform: 
     else:
         cause = f"it has {grid}, against {reference}"
     raise UserError(
-        f"{source} is on another grid than {reference.source}: {cause}. "
+        f"{stored.source} is on another grid than {reference.source}: {cause}. "
         "Check that the two belong together, then resample it onto that grid or fix its header."
     )
-
-
-def _unit(header: nib.Nifti1Header) -> float | None:
-    return _MILLIMETRES.get(int(header["xyzt_units"]) & 7)
 
 
 def _in_millimetres(transform: np.ndarray, unit: float) -> np.ndarray:
     return np.diag([unit, unit, unit, 1.0]) @ transform
 
 
-def _turned(source: Path, header: nib.Nifti1Header, affine: np.ndarray, turn: np.ndarray) -> Grid:
-    stored_shape = [int(size) for size in header["dim"][1:4]]
-    x, y, z = (stored_shape[axis] for axis in np.argsort(turn[:, 0]))
-    affine = affine @ orientations.inv_ornt_aff(turn, stored_shape)
+def _turned(stored: Geometry, affine: np.ndarray, turn: np.ndarray) -> Grid:
+    x, y, z = (stored.shape[axis] for axis in np.argsort(turn[:, 0]))
+    affine = affine @ orientations.inv_ornt_aff(turn, stored.shape)
     dx, dy, dz = (_without_rounding_noise(float(size)) for size in np.linalg.norm(affine[:3, :3], axis=0))
-    return Grid((x, y, z), (dx, dy, dz), affine, turn, header, source)
+    return Grid((x, y, z), (dx, dy, dz), affine, turn, stored)
 
 
 def _without_rounding_noise(size: float) -> float:

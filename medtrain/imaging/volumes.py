@@ -1,0 +1,146 @@
+"""Scans and labels in RAS axis order, and results written back so that they overlay their source."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from medtrain.errors import UserError
+from medtrain.files import atomic_write
+from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
+from medtrain.imaging.formats.nifti import Nifti
+from medtrain.imaging.formats.registry import open_volume
+from medtrain.imaging.formats.streams import matching_planes
+from medtrain.imaging.grid import Grid, grid_on, own_grid
+
+__all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_volume"]
+
+_MOST_MISSING_IN_IMAGE = 0.5
+_MOST_MISSING_IN_LABEL = 0.01
+_LABEL_ROUNDING = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    voxels: np.ndarray
+    grid: Grid
+    notes: tuple[str, ...] = ()
+    """What was repaired or assumed, each a sentence that names the file."""
+
+
+def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
+    """A scan as float32, C×X×Y×Z, from one file per channel or from files with channels along a fourth axis."""
+    missing = [str(path) for path in paths if not os.path.lexists(path)]
+    if missing and len(paths) > 1:
+        raise UserError(f"Missing channel: there is no {' and no '.join(missing)}. Each case needs all {len(paths)}.")
+    files = [open_volume(path, options) for path in paths]
+    grid = _grid(files[0], None)
+    grids = [grid, *(_grid(file, grid) for file in files[1:])]
+    stored = [file.read_stored() for file in files]
+    voxels = np.empty((sum(file.channels for file in files), *grid.shape), np.float32)
+    channels = iter(voxels)
+    for file, file_grid in zip(files, grids, strict=True):
+        for source in np.moveaxis(file_grid.to_ras(stored.pop(0)), 3, 0):
+            channel = next(channels)
+            with np.errstate(over="ignore", invalid="ignore"):
+                for plane, target in matching_planes(source, channel):
+                    target[...] = _scaled(plane, file)
+            _repair_missing(channel, file)
+    return Volume(voxels, grid, tuple(note for file in files for note in file.notes))
+
+
+def read_grid(path: Path, options: ReadOptions) -> Grid:
+    """From the header alone."""
+    return _grid(open_volume(path, options), None)
+
+
+def read_label(path: Path, options: ReadOptions, on: Grid | None = None) -> Volume:
+    """A mask as X×Y×Z integers in the user's values. With `on`, it must cover the voxels of that grid."""
+    file = open_volume(path, options)
+    if file.channels > 1:
+        raise UserError(f"{path} has {file.channels} channels, and a label has one. Merge them into one volume.")
+    grid = _grid(file, on)
+    source = grid.to_ras(file.read_stored())[..., 0]
+    voxels = np.empty(grid.shape, _label_dtype(source, file))
+    is_whole = source.dtype.kind != "f" and not file.is_scaled
+    for plane, target in matching_planes(source, voxels):
+        target[...] = plane if is_whole else _rounded(plane, file)
+    return Volume(voxels, grid, tuple(file.notes))
+
+
+def write_volume(path: Path, voxels: np.ndarray, grid: Grid) -> None:
+    """Write a mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order as a .nii.gz laid out like the grid's source."""
+    if voxels.shape[-3:] != grid.shape or voxels.ndim > 4:
+        raise ValueError(f"An array of shape {voxels.shape} does not fit a grid of shape {grid.shape}.")
+    with _writing(path) as stream:
+        Nifti.write(stream, voxels, grid)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with atomic_write(path) as stream:
+            yield stream
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Check the folder and its free space.") from None
+
+
+def _grid(file: VolumeFormat, on: Grid | None) -> Grid:
+    return own_grid(file.geometry) if on is None else grid_on(on, file.geometry)
+
+
+def _scaled(stored: np.ndarray, file: VolumeFormat) -> np.ndarray:
+    return stored.astype(np.float64) * file.slope + file.intercept if file.is_scaled else stored
+
+
+def _repair_missing(channel: np.ndarray, file: VolumeFormat) -> None:
+    if np.isfinite(channel.min()) and np.isfinite(channel.max()):
+        return
+    finite = np.isfinite(channel)
+    missing = _count_missing(finite, file, _MOST_MISSING_IN_IMAGE)
+    # The lowest value is the background of a scan: air in CT, no signal in MR.
+    lowest = channel.min(where=finite, initial=np.inf)
+    channel[~finite] = lowest
+    file.notes.append(f"{file.path} has {missing:,} NaN or infinite voxels; they are read as its lowest value.")
+
+
+def _count_missing(finite: np.ndarray, file: VolumeFormat, most: float) -> int:
+    missing = finite.size - int(np.count_nonzero(finite))
+    if missing > most * finite.size:
+        raise UserError(
+            f"{file.path} has NaN or infinite values in {missing / finite.size:.0%} of its voxels, too many to repair. "
+            "Replace them with the background value."
+        )
+    return missing
+
+
+def _label_dtype(source: np.ndarray, file: VolumeFormat) -> np.dtype:
+    ends = np.array([source.min(), source.max()])
+    if not np.isfinite(ends).all():
+        finite = np.isfinite(source)
+        missing = _count_missing(finite, file, _MOST_MISSING_IN_LABEL)
+        file.notes.append(f"{file.path} has {missing:,} NaN or infinite voxels; they are read as background.")
+        ends = np.array([source.min(where=finite, initial=np.inf), source.max(where=finite, initial=-np.inf)])
+    low, high = sorted(np.rint(_scaled(ends, file).astype(np.float64)))
+    for dtype in (np.uint8, np.int16, np.uint16, np.int32, np.uint32):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return np.dtype(dtype)
+    raise UserError(f"{file.path} has values from {low:g} to {high:g}, too large for a label. Check that it is a mask.")
+
+
+def _rounded(stored: np.ndarray, file: VolumeFormat) -> np.ndarray:
+    values = np.nan_to_num(_scaled(stored, file), nan=0, posinf=0, neginf=0)
+    whole = np.rint(values)
+    # Integers stored with a slope can miss a label value by half a step.
+    step = abs(file.slope) if stored.dtype.kind != "f" else 0
+    error = np.abs(values - whole)
+    if error.max() > max(_LABEL_ROUNDING, min(step / 2 + 1e-4, 0.25)):
+        raise UserError(
+            f"{file.path} has the fractional label value {values.flat[error.argmax()]:.6g}. "
+            "Labels are whole numbers: threshold a probability map, and resample masks with nearest neighbour."
+        )
+    return whole
