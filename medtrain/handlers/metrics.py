@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import cc3d
 import numpy as np
 import torch
 from ignite.metrics import Metric as IgniteMetric
@@ -14,6 +13,7 @@ from medtrain.config.components import instantiate
 from medtrain.config.schema import Component
 from medtrain.distributed.wrapping import ignite_on_one_rank
 from medtrain.errors import UserError, suggest
+from medtrain.imaging.postprocess import largest_part
 
 STAGES = ("training", "validation")
 CaseMetric = Callable[[torch.Tensor, torch.Tensor], float]
@@ -30,16 +30,11 @@ class VoxelAccuracy:
         if self.largest_component:
             # One-hot channels start with the background, which takes over whatever the others lose.
             one_hot = len(predicted) > 1 and bool((predicted.sum(0) == 1).all())
-            predicted = np.stack([_largest_part(channel) for channel in predicted])
+            predicted = np.stack([largest_part(channel) for channel in predicted])
             if one_hot:
                 predicted[0] = ~predicted[1:].any(0)
         wrong = (predicted != wanted).any(0)
         return 1 - np.count_nonzero(wrong) / wrong.size
-
-
-def _largest_part(mask: np.ndarray) -> np.ndarray:
-    parts, count = cc3d.connected_components(mask, connectivity=26, return_N=True)
-    return mask if count < 2 else parts == 1 + np.bincount(parts[mask])[1:].argmax()
 
 
 def split_stage(key: str, component: Component, default: str) -> tuple[str, Component]:

@@ -8,6 +8,15 @@ from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.resampling import class_boxes
 
 
+def largest_part(mask: np.ndarray) -> np.ndarray:
+    """The largest 26-connected part of a boolean volume."""
+    parts, count = cc3d.connected_components(mask, connectivity=26, return_N=True)
+    if count < 2:
+        return mask
+    sizes = np.bincount(parts[mask])
+    return parts == sizes.argmax()
+
+
 def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:
     """A copy of `mask` in which each structure keeps only its largest 26-connected part.
 
@@ -22,8 +31,6 @@ def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:
         earlier.append((set(values), painted))
         if present := [boxes[value] for value in values if value in boxes]:
             box = enclosing(present)
-            parts, count = cc3d.connected_components(np.isin(result[box], values), connectivity=26, return_N=True)
-            if count > 1:
-                largest = 1 + np.bincount(parts[parts > 0])[1:].argmax()
-                result[box][(parts > 0) & (parts != largest)] = fallback
+            inside = np.isin(result[box], values)
+            result[box][inside & ~largest_part(inside)] = fallback
     return result
