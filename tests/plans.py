@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from medtrain.datasets.dataset import CaseStats
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.plan import Normalization, Plan
 
@@ -30,3 +33,22 @@ def small_plan(**changes):
         validate_every=0,
     )
     return replace(plan, **changes)
+
+
+def case_stats(shape=(35, 50, 36), **changes):
+    """A scan with no blank border, and two labels of one part each."""
+    stats = CaseStats(
+        digest="",
+        shape=shape,
+        spacing=(1.0, 1.0, 1.0),
+        label_voxels={1: 900, 2: 800},
+        intensity_range=((0.0, 700.0),),
+        foreground_sample=(tuple(np.linspace(20, 220, 201)),),
+        label_centres={1: (0.5, 0.5, 0.5), 2: (0.5, 0.5, 0.5)},
+        label_thickness={1: (7.0, 7.0, 7.0), 2: (7.0, 7.0, 7.0)},
+        label_parts={1: (900,), 2: (800,)},
+        content=tuple((0, edge) for edge in shape),
+        labelled_outside_content=0,
+        intensity_percentiles=((7.0, 100.0, 200.0, 300.0, 690.0),),
+    )
+    return replace(stats, **changes)

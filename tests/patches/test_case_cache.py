@@ -12,10 +12,10 @@ import nibabel as nib
 import numpy as np
 import psutil
 import pytest
-from plans import label_set, small_plan
+from plans import case_stats, label_set, small_plan
 
 from medtrain.config.schema import DataConfig
-from medtrain.datasets.dataset import Case, CaseStats, Dataset
+from medtrain.datasets.dataset import Case, Dataset
 from medtrain.errors import UserError
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.patches import cache_entry
@@ -37,7 +37,7 @@ def write_dataset(folder, count, seed=0):
         image = np.random.default_rng([seed, number]).random(SHAPE, np.float32)
         nib.save(nib.Nifti1Image(image, np.eye(4)), case.images[0])
         nib.save(nib.Nifti1Image(label, np.eye(4)), case.label)
-        stats[name] = CaseStats(hashlib.sha256(image).hexdigest(), SHAPE, (1, 1, 1), {}, (), (), {})
+        stats[name] = case_stats(digest=hashlib.sha256(image).hexdigest(), shape=SHAPE)
     return Dataset(folder, cases, stats, PLAN.channel_names, PLAN.labels, (), ())
 
 
