@@ -92,7 +92,8 @@ class ProgressBar:
     _active: Progress | None = None
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
-        self._title, self._total, self._done_at_start = title, total, done
+        self._title, self._done_at_start = title, done
+        self.total = total  # It may be changed while the bar is open.
         self._started = self._last_line = time.monotonic()
         self._owns_display = False
 
@@ -102,7 +103,7 @@ class ProgressBar:
             self._owns_display = ProgressBar._active is None
             ProgressBar._active = ProgressBar._active or _start_display()
             self._task = ProgressBar._active.add_task(
-                self._title, total=self._total, completed=self._done_at_start, detail=""
+                self._title, total=self.total, completed=self._done_at_start, detail=""
             )
         return self
 
@@ -110,11 +111,11 @@ class ProgressBar:
         heartbeat.beat()
         now = time.monotonic()
         if ProgressBar._active is not None:
-            ProgressBar._active.update(self._task, completed=done, detail=detail)
+            ProgressBar._active.update(self._task, completed=done, total=self.total, detail=detail)
         elif force_line or now - self._last_line >= PLAIN_LINE_SECONDS:
             self._last_line = now
-            left = (now - self._started) / max(done - self._done_at_start, 1) * (self._total - done)
-            parts = [f"{self._title} {done}/{self._total}", detail, f"{clock(left)} left"]
+            left = (now - self._started) / max(done - self._done_at_start, 1) * (self.total - done)
+            parts = [f"{self._title} {done}/{self.total}", detail, f"{clock(left)} left"]
             terminal.print("  ".join(filter(None, parts)), soft_wrap=True)
 
     def __exit__(self, *_: object) -> None:

@@ -316,3 +316,7 @@ class OddOptimizer(torch.optim.SGD):
 class Broken:
     def __call__(self, sample):
         raise ZeroDivisionError("planted fault")
+
+
+class Patient(torch.optim.lr_scheduler.ReduceLROnPlateau):
+    """A plateau scheduler whose name does not say so."""

@@ -21,10 +21,19 @@ def instantiate(
     offered: Mapping[str, Any] | None = None,
     references: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Call the component's `_target_`, as Hydra's `instantiate` does.
+    """Call the component's `_target_`, with Hydra's meaning of `_args_`, `_partial_` and `_recursive_`.
 
     `first` are leading positional arguments. Each of `offered` is passed if the target names it and the config does
     not. A value such as `@network` stands for that entry of `references`.
+
+    `hydra.utils.instantiate` is not used, because it would change what these configs do:
+
+    - It drops `_args_` when the caller passes leading arguments, as medtrain does for optimisers and schedulers.
+    - With `_partial_: true` on one of those, it returns a partial in place of the optimiser or scheduler.
+    - It resolves interpolations again, so a resolved value that holds a literal `${` fails.
+    - It wraps every error of a constructor in `InstantiationException`, so a `UserError` loses its exit code.
+    - It builds nested components by itself, which leaves no place to check their arguments. `bias: flase` would be
+      taken as true.
     """
     target = locate(key, component["_target_"])
 
@@ -35,14 +44,16 @@ def instantiate(
             return {inner: built(f"{name}.{inner}", item) for inner, item in value.items()}
         if isinstance(value, list):
             return [built(f"{name}.{index}", item) for index, item in enumerate(value)]
-        is_reference = isinstance(value, str) and value.startswith("@")
-        return (references or {}).get(value[1:], value) if is_reference else value
+        if references and isinstance(value, str) and value.startswith("@"):
+            return references.get(value[1:], value)
+        return value
 
     positional = [*first, *built(f"{key}._args_", component.get("_args_", []))]
     keywords = {name: built(f"{key}.{name}", value) for name, value in component.items() if name not in _HYDRA_KEYS}
     parameters = _parameters(target)
     _check_keywords(key, component["_target_"], keywords, parameters)
-    open_names = [name for name, parameter in list(parameters.items())[len(positional) :] if parameter.kind in _BY_NAME]
+    unfilled = list(parameters.values())[len(positional) :]
+    open_names = [parameter.name for parameter in unfilled if parameter.kind in _BY_NAME]
     keywords = {name: value for name, value in (offered or {}).items() if name in open_names} | keywords
     # Where the caller supplies the leading arguments, `_partial_` only says that it will.
     if component.get("_partial_") and not first:
@@ -51,7 +62,7 @@ def instantiate(
         return target(*positional, **keywords)
     except (TypeError, ValueError, AssertionError) as error:
         raise UserError(
-            f"Cannot build {component['_target_']}: {error}\nMend its arguments under `{key}`; `--cfg job` shows them."
+            f"Cannot build {component['_target_']}: {error}\nFix its arguments under `{key}`; `--cfg job` shows them."
         ) from error
 
 

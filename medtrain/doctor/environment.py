@@ -10,9 +10,9 @@ from medtrain.config.schema import Config
 from medtrain.distributed.world import World
 from medtrain.doctor.findings import Finding
 from medtrain.planning.plan import Plan
-from medtrain.training.agreement import versions
-from medtrain.training.announcement import describe_ranks
-from medtrain.training.loader import loader_workers
+from medtrain.training.experiment import versions
+from medtrain.training.run import describe_ranks
+from medtrain.training.trainer import loader_workers
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_PER_WORKER = 3

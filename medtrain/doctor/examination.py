@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -158,29 +157,43 @@ def _handler_findings(straight: Observations, resumed: Observations) -> list[Fin
 
 
 def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
-    def finding(grade: Literal["note", "FAIL"], topic: str, found: object, sound: str, text: str, fix: str) -> Finding:
-        return Finding(grade, topic, text, fix) if found else Finding("ok", topic, sound)
-
     return [
-        finding(
-            "note", "input mutation", writes_input, "the network leaves its input alone",
-            "the network writes into its input; that is safe here, where it gets a copy",
-            "Clone the input in forward before you use this network in other code.",
-        ),
-        finding(
-            "note", "unused parameters", seen.unused, "every parameter gets a gradient",
-            f"no gradient reached {some_of(seen.unused)} in {STEPS} steps",
-            "If they should learn, use them in forward; otherwise remove or freeze them.",
-        ),
-        finding(
-            "FAIL", "buffers", seen.drifting_buffers, "equal on all ranks",
-            f"the ranks drift apart in {some_of(seen.drifting_buffers)}, and only rank 0's values are kept",
-            "Update them from values that all ranks share, or use BatchNorm3d, which is synchronised.",
-        ),
-        finding(
-            "FAIL", "weights", seen.drifting_weights, "equal on all ranks",
-            f"the ranks drift apart in {some_of(seen.drifting_weights)}",
-            "A handler that changes weights or the learning rate must do the same on every rank: remove its "
-            "`rank_zero`, and any test of the rank.",
-        ),
-    ]  # fmt: skip
+        _input_mutation(writes_input),
+        _unused_parameters(seen.unused),
+        _drifting_buffers(seen.drifting_buffers),
+        _drifting_weights(seen.drifting_weights),
+    ]
+
+
+def _input_mutation(writes_input: bool) -> Finding:
+    if not writes_input:
+        return Finding("ok", "input mutation", "the network leaves its input alone")
+    text = "the network writes into its input; that is safe here, where it gets a copy"
+    fix = "Clone the input in forward before you use this network in other code."
+    return Finding("note", "input mutation", text, fix)
+
+
+def _unused_parameters(names: set[str]) -> Finding:
+    if not names:
+        return Finding("ok", "unused parameters", "every parameter gets a gradient")
+    text = f"no gradient reached {some_of(names)} in {STEPS} steps"
+    fix = "If they should learn, use them in forward; otherwise remove or freeze them."
+    return Finding("note", "unused parameters", text, fix)
+
+
+def _drifting_buffers(names: set[str]) -> Finding:
+    if not names:
+        return Finding("ok", "buffers", "equal on all ranks")
+    text = f"the ranks drift apart in {some_of(names)}, and only rank 0's values are kept"
+    fix = "Update them from values that all ranks share, or use BatchNorm3d, which is synchronised."
+    return Finding("FAIL", "buffers", text, fix)
+
+
+def _drifting_weights(names: set[str]) -> Finding:
+    if not names:
+        return Finding("ok", "weights", "equal on all ranks")
+    fix = (
+        "A handler that changes weights or the learning rate must do the same on every rank: remove its "
+        "`rank_zero`, and any test of the rank."
+    )
+    return Finding("FAIL", "weights", f"the ranks drift apart in {some_of(names)}", fix)

@@ -19,6 +19,8 @@ from medtrain.errors import Interrupted
 from medtrain.planning.plan import Plan
 from medtrain.runs.weights import checksum, snapshot
 from medtrain.training.run import open_run_on
+from medtrain.training.state import TrainState
+from medtrain.training.trainer import Trainer
 
 STEPS = 4
 HALFWAY = 2
@@ -73,19 +75,12 @@ class Trial:
             summary = engines.run()
             if signal := summary.get("signal") or world.vote(world.watchdog.stop_signal)[0]:
                 raise Interrupted(f"Stopped by {signal_name(signal)}.", signal)
-            seen, state = observer.seen, engines._conductor.state
-            seen.weights, seen.handler_states = snapshot(engines.trainer.network.state_dict()), state.handler_states()
-            for name, handler in state.handlers.items():
-                if name not in seen.handler_states:
-                    attributes = getattr(handler, "__dict__", {})
-                    seen.handler_counters[name] = {
-                        key: value for key, value in attributes.items() if type(value) is int
-                    }
-        return seen
+            observer.note_final_state(engines.trainer.train_state)
+        return observer.seen
 
 
 class _Observer:
-    def __init__(self, trainer: Any, world: World) -> None:
+    def __init__(self, trainer: Trainer, world: World) -> None:
         self._trainer, self._network, self._world = trainer, trainer.network, world
         self.seen = Observations(
             unused={name for name, weight in self._network.named_parameters() if weight.requires_grad}
@@ -96,6 +91,15 @@ class _Observer:
         trainer.add_event_handler(Events.ITERATION_STARTED, self._before_step)
         trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self._after_backward)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def note_final_state(self, state: TrainState) -> None:
+        self.seen.weights = snapshot(state.network.state_dict())
+        self.seen.handler_states = state.handler_states()
+        for name, handler in state.handlers.items():
+            if name not in self.seen.handler_states:
+                attributes = getattr(handler, "__dict__", {})
+                counters = {key: value for key, value in attributes.items() if type(value) is int}
+                self.seen.handler_counters[name] = counters
 
     def _before_step(self) -> None:
         # Dropout masks differ between rank counts by design, so the step that is compared has none.

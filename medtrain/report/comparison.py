@@ -10,7 +10,7 @@ import numpy as np
 
 from medtrain.report.studies import CaseScores, Study
 from medtrain.scoring.summary import bootstrap_means, percentile_interval
-from medtrain.training.agreement import flatten
+from medtrain.training.experiment import flatten
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from medtrain.datasets.dataset import Dataset
 from medtrain.errors import UserError
 from medtrain.report.studies import Run
 from medtrain.runs.weights import checksum
-from medtrain.training.agreement import data_fingerprint
-from medtrain.training.experiment import open_dataset
+from medtrain.training.experiment import data_fingerprint, open_dataset
 
 _READING_SETTINGS = ("root", "fold", "labels", "ignore_label", "affine", "max_voxels")
 """Not `cache_dir`: a stranger's config must not choose where this machine writes."""

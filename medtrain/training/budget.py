@@ -16,12 +16,13 @@ from medtrain.config.schema import Config
 from medtrain.config.settings import seconds
 from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.world import World
+from medtrain.handlers.progress import Stopwatch
 from medtrain.imaging.resampling import resampled_shape
 from medtrain.nn.precision import cpu_has_bfloat16
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import CPU_RECIPE, GPU_RECIPE, Hardware, Recipe, make_plan
 from medtrain.training.experiment import set_up
-from medtrain.training.factory import build_parts
+from medtrain.training.factory import build_trainer
 
 _MIDDLE_WIDTH = (16, 32, 64, 128, 256)
 LADDERS: dict[str, list[tuple[int, Recipe]]] = {
@@ -92,14 +93,13 @@ def _climb(
 def _seconds_per_step(config: Config, dataset: Dataset, plan: Plan, budget: float, world: World) -> float:
     """Run the real trainer's data and step for a moment, on a network that is then thrown away."""
     duration = min(max(budget * _TIMED_SHARE, _SHORTEST_TIMING), _LONGEST_TIMING)
-    # Handlers would leave traces of steps that do not count.
-    experiment = set_up(replace(config, handlers={}), dataset, replace(plan, max_steps=10**6), world)
+    experiment = set_up(config, dataset, replace(plan, max_steps=10**6), world)
     with console.silenced():
-        parts = build_parts(experiment, world)
-    trainer, ends = parts.trainer, []
+        trainer = build_trainer(experiment, world, Stopwatch())
+    ends = []
     for batch in trainer.data_loader:
         trainer.state.iteration += 1
-        parts.state.step(trainer, batch)
+        trainer.training_step(trainer, batch)
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         ends.append(time.perf_counter())

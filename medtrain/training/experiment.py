@@ -1,9 +1,14 @@
-"""Everything that is settled before a network is built: the data, the split, the plan and the resolved config."""
+"""What the ranks agree on before a network is built: the versions, the data, the plan and the resolved config."""
 
+import platform
+from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import medtrain
 from medtrain import console
 from medtrain.config.compose import resolve
 from medtrain.config.schema import Config, DataConfig
@@ -11,10 +16,23 @@ from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
 from medtrain.datasets.synthetic import ensure_dataset
 from medtrain.distributed.world import World
+from medtrain.errors import UserError
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.planning.plan import Plan
-from medtrain.training.agreement import data_fingerprint, require_same, shared_settings, versions
+
+_LISTED = 12
+_LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
+# Hosts may differ in where they keep things, and in how many cores they have.
+_PER_HOST = (
+    "data.root",
+    "data.split",
+    "data.subjects",
+    "data.cache_dir",
+    "data.workers",
+    "launch.threads",
+    "launch.nproc",
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +63,9 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
     require_same("config", shared_settings(config), world)
     dataset = world.host_leader_first(lambda: open_dataset(data, world.cores * world.ranks_on_host))
     require_same("data", data_fingerprint(dataset, dataset.splits[data.fold]), world)
-    for warning in dataset.warnings if data.root else ():
-        console.warn(warning)
+    if data.root:
+        for warning in dataset.warnings:
+            console.warn(warning)
     return dataset
 
 
@@ -76,3 +95,52 @@ def with_plan(config: Config, plan: Plan) -> Config:
     if config.validation.every_steps is None:
         config.validation.every_steps = plan.validate_every
     return resolve(config, plan.variables())
+
+
+def versions() -> dict[str, str]:
+    found = {name: version(name) for name in _LIBRARIES}
+    return {"medtrain": medtrain.__version__, "python": platform.python_version(), **found}
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    """What all ranks of one job must agree on."""
+    return {key: value for key, value in flatten(asdict(config)).items() if key not in _PER_HOST}
+
+
+def data_fingerprint(dataset: Dataset, split: Split) -> dict[str, Any]:
+    """By content, so that a dataset may move but not change."""
+    fingerprint = {"labels": repr(dataset.labels.to_json())}
+    for side, names in (("training", split.train), ("validation", split.val)):
+        for name in names:
+            fingerprint[f"{side} case {name}"] = dataset.stats[name].digest[:16]
+    return fingerprint
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], our_name: str, their_name: str) -> list[str]:
+    def shown(side: Mapping[str, Any], key: str) -> str:
+        return "unset" if side.get(key) is None else repr(side[key])
+
+    changed = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    lines = [f"  {key}: {shown(ours, key)} {our_name}, {shown(theirs, key)} {their_name}" for key in changed]
+    if len(lines) > _LISTED:
+        return [*lines[:_LISTED], f"  and {len(lines) - _LISTED} more"]
+    return lines
+
+
+def require_same(what: str, mine: Mapping[str, Any], world: World) -> None:
+    first, *others = world.gather(mine)
+    for rank, theirs in enumerate(others, start=1):
+        if lines := differences(first, theirs, "on rank 0", f"on rank {rank}"):
+            raise UserError(
+                "\n".join([f"The ranks differ in their {what}:", *lines, f"Give all ranks the same {what}."])
+            )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -16,15 +15,33 @@ from medtrain.distributed.whole_batch import batch_norms, sharing_batch
 from medtrain.distributed.world import World
 from medtrain.distributed.wrapping import replicate
 from medtrain.errors import UserError
+from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.losses import Criterion
 from medtrain.patches.seeds import Purpose, generator, seed_globals
-from medtrain.training.stopwatch import Stopwatch
 
 
-class Moment(IntEnum):
-    AFTER_BACKWARD = 0
-    BEFORE_STEP = 1
-    BETWEEN_STEPS = 2
+@dataclass(frozen=True)
+class Seeder:
+    """Seeds the global generators from the step, so that a draw is the same on any number of ranks and after a resume.
+
+    What handlers and optimisers draw is keyed by the three slots beyond the batch. Stored runs depend on their order.
+    """
+
+    seed: int
+    batch_size: int
+    device: torch.device
+
+    def for_slot(self, step: int, slot: int) -> None:
+        seed_globals(generator(self.seed, Purpose.FORWARD, step, slot), self.device)
+
+    def after_backward(self, step: int) -> None:
+        self.for_slot(step, self.batch_size)
+
+    def before_step(self, step: int) -> None:
+        self.for_slot(step, self.batch_size + 1)
+
+    def between_steps(self, step: int) -> None:
+        self.for_slot(step, self.batch_size + 2)
 
 
 @dataclass(frozen=True)
@@ -73,7 +90,9 @@ class Learner(nn.Module):
         channels_last: bool,
     ) -> None:
         super().__init__()
-        self.network, self.criterion, self.objective = network, criterion, objective
+        self.network = network
+        self.criterion = criterion
+        self.objective = objective
         self.autocast_dtype = autocast_dtype
         self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
 
@@ -106,7 +125,7 @@ class Gradients:
 
     learner: Learner
     micro_batches: list[MicroBatch]
-    seed: int
+    seeder: Seeder
     world: World
     scaler: torch.amp.GradScaler
     stopwatch: Stopwatch
@@ -121,14 +140,9 @@ class Gradients:
     def _rows(self) -> Iterator[tuple[MicroBatch, slice]]:
         start = 0
         for micro_batch in self.micro_batches:
-            yield micro_batch, slice(start, start := start + len(micro_batch.slots_to_run))
-
-    def seed_moment(self, step: int, moment: Moment) -> None:
-        """What a handler or optimiser draws must be the same on every rank, and after a resume."""
-        self._seed_slot(step, self.batch_size + moment)
-
-    def _seed_slot(self, step: int, slot: int) -> None:
-        seed_globals(generator(self.seed, Purpose.FORWARD, step, slot), self.world.device)
+            stop = start + len(micro_batch.slots_to_run)
+            yield micro_batch, slice(start, stop)
+            start = stop
 
 
 @dataclass
@@ -145,15 +159,12 @@ class AveragedGradients(Gradients):
     def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
         for micro_batch, rows in self._rows():
             first = micro_batch.slots_to_run[0]
-            self._seed_slot(step, first)
+            self.seeder.for_slot(step, first)
+            is_last = micro_batch is self.micro_batches[-1]
+            offset = first - micro_batch.all_slots.start
             with (
-                self._holding_back(micro_batch is not self.micro_batches[-1]),
-                sharing_batch(
-                    self.world,
-                    first - micro_batch.all_slots.start,
-                    len(micro_batch.all_slots),
-                    counts=bool(micro_batch.slots),
-                ),
+                self._holding_back(more_to_come=not is_last),
+                sharing_batch(self.world, offset, len(micro_batch.all_slots), counts=bool(micro_batch.slots)),
             ):
                 loss, logits = self._replica(image[rows], target[rows])
                 # DDP averages over ranks, and the batch's mean is over samples.
@@ -165,8 +176,9 @@ class AveragedGradients(Gradients):
                 yield Pass(rows, loss.detach(), logits)
 
     def _holding_back(self, more_to_come: bool) -> Any:
-        is_replicated = isinstance(self._replica, DistributedDataParallel)
-        return self._replica.no_sync() if more_to_come and is_replicated else nullcontext()  # type: ignore[operator]
+        if more_to_come and isinstance(self._replica, DistributedDataParallel):
+            return self._replica.no_sync()
+        return nullcontext()
 
 
 class ExactGradients(Gradients):
@@ -179,7 +191,7 @@ class ExactGradients(Gradients):
         for micro_batch, rows in self._rows():
             for row, slot in enumerate(micro_batch.slots, start=rows.start):
                 self._set_buffers(buffers_before)
-                self._seed_slot(step, slot)
+                self.seeder.for_slot(step, slot)
                 loss, logits = self.learner(image[row : row + 1], target[row : row + 1])
                 self.scaler.scale(loss).backward()
                 samples.append([parameter.grad for parameter in parameters])

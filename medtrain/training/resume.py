@@ -1,20 +1,28 @@
-"""Deciding whether a command starts a run, resumes it, extends it or must be refused."""
+"""Deciding whether a command starts a run, resumes it, extends it or must be refused, and taking up a checkpoint."""
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from monai.engines import SupervisedTrainer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from medtrain import console
+from medtrain.config.components import locate
 from medtrain.config.compose import load_config
-from medtrain.config.schema import Config
+from medtrain.config.schema import Component, Config
+from medtrain.config.settings import SETTINGS
 from medtrain.datasets.dataset import Dataset
+from medtrain.distributed.world import World
 from medtrain.errors import UserError
-from medtrain.handlers.checkpoints import newest_checkpoint
+from medtrain.handlers.checkpoint import newest_checkpoint
+from medtrain.handlers.events import RunEvents
+from medtrain.handlers.log import Log
+from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.schedules import Schedule
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
-from medtrain.training.agreement import data_fingerprint, deciding_settings, differences, versions
-from medtrain.training.experiment import with_plan
-from medtrain.training.factory import Parts
+from medtrain.training.experiment import data_fingerprint, differences, flatten, versions, with_plan
+from medtrain.training.state import TrainState
 
 
 def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
@@ -27,6 +35,25 @@ def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
         "plan": plan.to_json(),
         "versions": versions(),
     }
+
+
+def deciding_settings(config: Config) -> dict[str, Any]:
+    """What a run must keep when it resumes."""
+    free = [f"{key}." for key, entry in SETTINGS.items() if entry.metadata["free"]]
+    if config.data.root:
+        free.append("data.synthetic.")
+    if config.validation.patience is None and not _follows_validation(config.scheduler):
+        free.append("validation.every_steps.")
+    settings = flatten(asdict(config))
+    return {key: value for key, value in settings.items() if not f"{key}.".startswith(tuple(free))}
+
+
+def _follows_validation(scheduler: Component) -> bool:
+    try:
+        target = locate("scheduler", scheduler["_target_"])
+    except UserError:
+        return False  # It is reported when the scheduler is built.
+    return isinstance(target, type) and issubclass(target, ReduceLROnPlateau)
 
 
 def _plan_of_same_budget(run: RunDir, config: Config, dataset: Dataset) -> Plan | None:
@@ -50,35 +77,41 @@ def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Pl
     # The stored plan stands, though another machine or release might plan otherwise.
     plan = Plan.from_json(stored["plan"])
     planned_steps = plan.max_steps
-    plan = replace(
-        plan,
-        max_steps=max(planned_steps, config.trainer.max_steps or 0),
-        validate_every=plan.validate_every if config.validation.every_steps is None else config.validation.every_steps,
-    )
-    now = identity(config, dataset, plan)
-    before = dict(stored["settings"])
-    if plan.max_steps > planned_steps:
-        before["trainer.max_steps"] = plan.max_steps
-    # These have done their work once a run has begun, so they may be left out, though not changed.
-    before |= {key: None for key in ("trainer.budget", "trainer.init_from") if now["settings"][key] is None}
-    changes = differences(before, _comparable(now["settings"], before), "in the run", "now")
-    changes += differences(stored["data"], now["data"], "in the run", "now")
-    if changes:
-        raise UserError(
-            "\n".join(
-                [
-                    f"{run.path} holds a run at step {stored['step']}, and these changes would alter its result:",
-                    *changes,
-                    "Undo them to resume. To train anew, choose another run.dir; trainer.init_from keeps the weights.",
-                ]
-            )
-        )
-    if lines := differences(stored["versions"], now["versions"], "in the run", "now"):
-        console.warn("\n".join(["Library versions have changed, so the last bits of the result may differ:", *lines]))
+    plan = replace(plan, max_steps=max(planned_steps, config.trainer.max_steps or 0))
+    if config.validation.every_steps is not None:
+        plan = replace(plan, validate_every=config.validation.every_steps)
     if plan.max_steps > planned_steps:
         stored["extended_from"] = planned_steps
         stored["progress"] |= {"stopped_early": False, "stale_validations": 0}
+    _refuse_changes(run, stored, identity(config, dataset, plan))
     return plan, stored
+
+
+def _refuse_changes(run: RunDir, stored: dict[str, Any], now: dict[str, Any]) -> None:
+    before = dict(stored["settings"])
+    if "extended_from" in stored:
+        before["trainer.max_steps"] = now["plan"]["max_steps"]
+    # These have done their work once a run has begun, so they may be left out, though not changed.
+    for key in ("trainer.budget", "trainer.init_from"):
+        if now["settings"][key] is None:
+            before[key] = None
+    # A checkpoint may or may not count this among its settings, but its plan always has it.
+    if "validation.every_steps" in now["settings"]:
+        before.setdefault("validation.every_steps", stored["plan"]["validate_every"])
+    else:
+        before.pop("validation.every_steps", None)
+
+    changes = differences(before, _comparable(now["settings"], before), "in the run", "now")
+    changes += differences(stored["data"], now["data"], "in the run", "now")
+    if changes:
+        lines = [
+            f"{run.path} holds a run at step {stored['step']}, and these changes would alter its result:",
+            *changes,
+            "Undo them to resume. To train anew, choose another run.dir; trainer.init_from keeps the weights.",
+        ]
+        raise UserError("\n".join(lines))
+    if lines := differences(stored["versions"], now["versions"], "in the run", "now"):
+        console.warn("\n".join(["Library versions have changed, so the last bits of the result may differ:", *lines]))
 
 
 def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
@@ -89,20 +122,55 @@ def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, A
     }
 
 
-def restore(parts: Parts, stored: dict[str, Any], plan: Plan) -> None:
-    state = parts.state
-    state.restore(stored)
-    parts.trainer.state.iteration, parts.trainer.state.epoch = stored["step"], stored["step"] // plan.steps_per_epoch
-    if "extended_from" not in stored:
-        return
-    scheduler = state.step.scheduler
-    if getattr(scheduler, "total_steps", plan.max_steps) < plan.max_steps:
-        raise UserError(
-            f"{type(scheduler).__name__} ends at step {scheduler.total_steps}, so this run cannot be extended. "
-            "Start a new run with trainer.init_from."
+@dataclass(eq=False)
+class Resume:
+    """The handler that takes up a checkpoint. Attach it before the others, which may read what it restores."""
+
+    checkpoint: dict[str, Any]
+    state: TrainState
+    log: Log
+    world: World
+    stopwatch: Stopwatch
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        # At once, so that a checkpoint that does not fit is refused before anything is written.
+        self.state.restore_training(self.checkpoint)
+        self.state.restore_progress(self.checkpoint)
+        self.log.load_state_dict(self.checkpoint["history"])
+        self.stopwatch.seconds.update(self.checkpoint["seconds"])
+        trainer.state.iteration = self.checkpoint["step"]
+        trainer.state.epoch = self.checkpoint["step"] // trainer.state.epoch_length
+        if "extended_from" in self.checkpoint:
+            self._extend()
+        # Users can attach handlers until the run opens.
+        trainer.add_event_handler(RunEvents.RUN_OPENED, self._restore_handlers)
+        trainer.add_event_handler(RunEvents.RESUMED, self._restore_again)
+
+    def _restore_handlers(self) -> None:
+        console.say(f"Resuming from step {self.checkpoint['step']}.")
+        for name in self.checkpoint["handlers"][0]:
+            if not hasattr(self.state.handlers.get(name), "load_state_dict"):
+                console.warn(f"The checkpoint holds state for handlers.{name}, and nothing here can load it.")
+        self.state.restore_handlers(self.checkpoint, self.world)
+
+    def _restore_again(self) -> None:
+        """Handlers often reset themselves, or load first weights, when the engine starts."""
+        self.state.restore_training(self.checkpoint)
+        self.state.restore_handlers(self.checkpoint, self.world)
+
+    def _extend(self) -> None:
+        scheduler, last_step = self.state.scheduler, self.state.progress.last_step
+        if getattr(scheduler, "total_steps", last_step) < last_step:
+            raise UserError(
+                f"{type(scheduler).__name__} ends at step {scheduler.total_steps}, so this run cannot be extended. "
+                "Start a new run with trainer.init_from."
+            )
+        if isinstance(scheduler, Schedule):
+            fate = "is laid out anew over all of them"
+        else:
+            fate = "goes on from its stored state"
+        rate = self.state.optimizer.param_groups[0]["lr"]
+        console.say(
+            f"Extending the run from {self.checkpoint['extended_from']} to {last_step} steps. The schedule {fate}, "
+            f"so the next learning rate is {rate:.3g}; the steps so far stay as they were."
         )
-    fate = "is laid out anew over all of them" if isinstance(scheduler, Schedule) else "goes on from its stored state"
-    console.say(
-        f"Extending the run from {stored['extended_from']} to {plan.max_steps} steps. The schedule {fate}, so the "
-        f"next learning rate is {state.step.optimizer.param_groups[0]['lr']:.3g}; the steps so far stay as they were."
-    )

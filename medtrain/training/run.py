@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from medtrain import console
-from medtrain.config.compose import to_yaml
+from medtrain.config.compose import plan_references, to_yaml
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset
 from medtrain.datasets.splits import write_splits
@@ -18,19 +20,21 @@ from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
 from medtrain.files import write_text
+from medtrain.handlers.progress import Stopwatch
+from medtrain.handlers.results import Results
 from medtrain.nn.network import start_from
 from medtrain.nn.precision import numerics
 from medtrain.planning.plan import Plan
+from medtrain.planning.planner import describe_plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
-from medtrain.training.agreement import deciding_settings
-from medtrain.training.announcement import announce
-from medtrain.training.conductor import Conductor
 from medtrain.training.experiment import Experiment, open_dataset_together, set_up, with_plan
-from medtrain.training.factory import build_parts
+from medtrain.training.factory import attach_handlers, build_trainer
+from medtrain.training.gradients import Learner
 from medtrain.training.planning import plan_together
-from medtrain.training.resume import find_resume_point, identity, restore
-from medtrain.training.workflows import Evaluator, Trainer
+from medtrain.training.resume import deciding_settings, find_resume_point, identity
+from medtrain.training.trainer import Trainer
+from medtrain.training.validation import Evaluator
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,11 @@ class Engines:
     trainer: Trainer
     evaluator: Evaluator
     run_dir: Path
-    _conductor: Conductor
+    _results: Results
 
     def attach(self, name: str, handler: Any) -> None:
         """Attach `handler` to the trainer, and keep its `state_dict` in checkpoints under `name`."""
-        handlers = self._conductor.state.handlers
+        handlers = self.trainer.train_state.handlers
         if name in handlers:
             raise UserError(f"There is a handler named '{name}' already. Choose another name.")
         handlers[name] = handler
@@ -56,7 +60,7 @@ class Engines:
         return self._summary()
 
     def _summary(self) -> dict[str, Any]:
-        return self._conductor.results.summary | {"run_dir": str(self.run_dir)}
+        return self._results.summary | {"run_dir": str(self.run_dir)}
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -121,24 +125,22 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         stack.enter_context(numerics(config.trainer.exact, world.device))
         world.on_main(lambda: stack.enter_context(run.claimed()))
         stored_plan, resumed = world.on_main(lambda: find_resume_point(run, config, dataset))
-        experiment = set_up(config, dataset, stored_plan or new_plan or plan_together(config, dataset, world), world)
-        parts = build_parts(experiment, world)
-        # A state that cannot be stored should fail now, not at the first checkpoint.
-        parts.state.handler_states()
-        parts.state.shared_state()
-        if resumed:
-            restore(parts, resumed, experiment.plan)
+        plan = stored_plan or new_plan or plan_together(config, dataset, world)
+        experiment = set_up(config, dataset, plan, world)
+
+        stopwatch = Stopwatch()
+        trainer = build_trainer(experiment, world, stopwatch)
+        results = attach_handlers(trainer, experiment, run, identity(config, dataset, plan), resumed, world, stopwatch)
+
         world.on_main(lambda: _write_description(run, config, experiment, resumed))
         stack.enter_context(run.logging_to_file(world.rank))
-        announce(config, experiment, parts.state.step.gradients)
+        _announce(config, experiment, trainer.train_state.learner, world)
         if not resumed and config.trainer.init_from:
-            network = parts.trainer.network
+            network = trainer.network
             world.on_main(lambda: start_from(network, Path(str(config.trainer.init_from))))
             world.copy_from_main_([*network.parameters(), *network.buffers()])
-        conductor = Conductor(experiment, parts, run, identity(config, dataset, experiment.plan), resumed)
-        parts.trainer.conduct = conductor.conduct
         with world.watchdog.reporting():
-            yield Engines(parts.trainer, parts.validation.evaluator, run.path, conductor)
+            yield Engines(trainer, trainer.evaluator, run.path, results)
 
 
 def default_folder(config: Config) -> str:
@@ -162,3 +164,38 @@ def _write_description(run: RunDir, config: Config, experiment: Experiment, resu
             write_splits(run.split, experiment.dataset.splits)
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)
+
+
+def _announce(as_given: Config, experiment: Experiment, learner: Learner, world: World) -> None:
+    """Tell the user what will run, and where."""
+    overruled = []
+    if "features" not in plan_references(as_given.model):
+        overruled.append("network")
+    if "augmentation" not in plan_references(as_given.transforms):
+        overruled.append("augmentation")
+    describe_plan(experiment.plan, overruled)
+
+    config, split = experiment.config, experiment.split
+    parameters = sum(weight.numel() for weight in learner.trainable())
+    precision = str(learner.autocast_dtype or torch.float32).removeprefix("torch.")
+    lines = {
+        "data": f"{len(split.train)} training and {len(split.val)} validation cases in {experiment.dataset.root}",
+        "model": f"{config.model['_target_']}, {parameters:,} parameters",
+        "compute": f"{describe_ranks(world)}, {precision}{', exact' if config.trainer.exact else ''}",
+        "folder": config.run.dir,
+    }
+    console.say("Run", style="bold")
+    for topic, text in lines.items():
+        console.say(f"  {topic:<13} {text}")
+
+
+def describe_ranks(world: World) -> str:
+    ranks = f"{world.size} ranks by {world.launcher} ({world.backend})" if world.size > 1 else "1 process"
+    host_count = len(set(world.hosts))
+    hosts = f" of {host_count} hosts" if host_count > 1 else ""
+    if world.device.type == "cuda":
+        return f"{ranks} on the {torch.cuda.get_device_name(world.device)} GPUs{hosts}"
+    thread_count = torch.get_num_threads()
+    threads = f"{thread_count} threads" if thread_count > 1 else "1 thread"
+    each = " each" if world.size > 1 else ""
+    return f"{ranks} on the CPU{hosts}, {threads}{each}"

@@ -4,96 +4,97 @@ import io
 import pickle
 from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from omegaconf import OmegaConf
+from torch import nn
+from torch.optim import Optimizer
 
-from medtrain import console
+from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.handlers.progress import Progress
 from medtrain.runs.weights import snapshot
-from medtrain.training.step import TrainingStep
+from medtrain.training.gradients import Learner
 
 _TAG = "__medtrain_type__"
 
 
 @dataclass
-class Progress:
-    step: int = 0
-    validated_step: int = 0
-    best_dice: float | None = None
-    best_step: int | None = None
-    dice_to_beat: float | None = None
-    """Patience is renewed by a gain of `validation.min_delta` over this."""
-    stale_validations: int = 0
-    stopped_early: bool = False
+class TrainState:
+    network: nn.Module
+    learner: Learner
+    """The same network with the loss and the objective, which may have weights of their own."""
+    optimizer: Optimizer
+    scheduler: Any
+    scaler: torch.amp.GradScaler
+    progress: Progress
+    handlers: dict[str, Any] = field(default_factory=dict)
+    """The user's, by name. A checkpoint holds each rank's state of them."""
+    builtin_handlers: list[Any] = field(default_factory=list)
+    """medtrain's own whose state is the same on every rank. It is a few plain values each, and all of them go into
+    the checkpoint's `progress`, so their keys must differ."""
 
-
-@dataclass
-class RunState:
-    step: TrainingStep
-    handlers: dict[str, Any]
-    progress: Progress = field(default_factory=Progress)
-
-    def handler_states(self) -> dict[str, Any]:
-        """This rank's."""
-        stateful = {name: handler for name, handler in self.handlers.items() if hasattr(handler, "state_dict")}
-        return {
-            name: _loadable(f"handlers.{name}", _encode(handler.state_dict())) for name, handler in stateful.items()
-        }
+    def progress_state(self) -> dict[str, Any]:
+        """Small and the same on every rank. It has changed whenever there is something new to save."""
+        state = self.progress.state_dict()
+        for handler in self.builtin_handlers:
+            state |= handler.state_dict()
+        return state
 
     def shared_state(self) -> dict[str, Any]:
-        """What is the same on every rank."""
-        step, learner = self.step, self.step.gradients.learner
-        beside_network = {key: value for key, value in learner.state_dict().items() if not key.startswith("network.")}
+        """All that is the same on every rank."""
+        learned = self.learner.state_dict()
+        beside_network = {key: value for key, value in learned.items() if not key.startswith("network.")}
         return {
             "step": self.progress.step,
-            "progress": asdict(self.progress),
-            "network": _loadable("model", snapshot(learner.network.state_dict())),
+            "progress": self.progress_state(),
+            "network": _loadable("model", snapshot(self.network.state_dict())),
             "loss": _loadable("loss", snapshot(beside_network)),
-            "optimizer": _loadable("optimizer", _encode(step.optimizer.state_dict())),
-            "scheduler": _loadable("scheduler", _encode(step.scheduler.state_dict())),
-            "scaler": step.gradients.scaler.state_dict(),
-            "skipped_in_a_row": step.skipped_in_a_row,
-            "seconds": dict(step.gradients.stopwatch.seconds),
+            "optimizer": _loadable("optimizer", _encode(self.optimizer.state_dict())),
+            "scheduler": _loadable("scheduler", _encode(self.scheduler.state_dict())),
+            "scaler": self.scaler.state_dict(),
+            "skipped_in_a_row": self.progress.skipped_in_a_row,
         }
 
-    def restore(self, stored: Mapping[str, Any]) -> None:
-        self.restore_training(stored)
-        self.step.skipped_in_a_row = stored["skipped_in_a_row"]
-        self.step.gradients.stopwatch.seconds.update(stored["seconds"])
-        self.progress = Progress(**stored["progress"])
+    def handler_states(self) -> dict[str, Any]:
+        """This rank's state of the user's handlers."""
+        states = {}
+        for name, handler in self.handlers.items():
+            if hasattr(handler, "state_dict"):
+                states[name] = _loadable(f"handlers.{name}", _encode(handler.state_dict()))
+        return states
 
-    def restore_training(self, stored: Mapping[str, Any]) -> None:
-        """The parts that a handler can reach."""
-        step = self.step
-        network = {f"network.{key}": value for key, value in stored["network"].items()}
+    def restore_progress(self, checkpoint: Mapping[str, Any]) -> None:
+        self.progress.load_state_dict(checkpoint["progress"])
+        self.progress.skipped_in_a_row = checkpoint["skipped_in_a_row"]
+        for handler in self.builtin_handlers:
+            handler.load_state_dict(checkpoint["progress"])
+
+    def restore_training(self, checkpoint: Mapping[str, Any]) -> None:
+        """The weights, the optimiser, the scheduler and the scaler."""
+        network = {f"network.{key}": value for key, value in checkpoint["network"].items()}
         try:
-            step.gradients.learner.load_state_dict(network | stored["loss"])
+            self.learner.load_state_dict(network | checkpoint["loss"])
         except RuntimeError as error:
             raise UserError(
                 f"The checkpoint does not fit the network, so its code must have changed: {error}"
             ) from None
-        step.optimizer.load_state_dict(_decode(stored["optimizer"]))
-        _lay_out_like_parameters(step.optimizer)
-        step.scheduler.load_state_dict(_decode(stored["scheduler"]))
-        if stored["scaler"]:
-            step.gradients.scaler.load_state_dict(stored["scaler"])
+        self.optimizer.load_state_dict(_decode(checkpoint["optimizer"]))
+        _lay_out_like_parameters(self.optimizer)
+        self.scheduler.load_state_dict(_decode(checkpoint["scheduler"]))
+        if checkpoint["scaler"]:
+            self.scaler.load_state_dict(checkpoint["scaler"])
 
-    def restore_handlers(self, by_rank: list[dict[str, Any]]) -> None:
+    def restore_handlers(self, checkpoint: Mapping[str, Any], world: World) -> None:
         """On another number of ranks, every rank's handlers go on from rank 0's state."""
-        world = self.step.gradients.world
-        states = by_rank[world.rank if len(by_rank) == world.size else 0]
+        by_rank = checkpoint["handlers"]
+        states = by_rank[world.rank] if len(by_rank) == world.size else by_rank[0]
         for name, handler in self.handlers.items():
             if name in states and hasattr(handler, "load_state_dict"):
                 handler.load_state_dict(_decode(states[name]))
-
-    def warn_of_lost_handlers(self, by_rank: list[dict[str, Any]]) -> None:
-        for name in by_rank[0]:
-            if not hasattr(self.handlers.get(name), "load_state_dict"):
-                console.warn(f"The checkpoint holds state for handlers.{name}, and nothing here can load it.")
 
 
 def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
@@ -138,16 +139,22 @@ def _encode(value: Any) -> Any:
         return {_TAG: "counter", "items": dict(value)}
     if isinstance(value, Mapping):
         return {key: _encode(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_encode, value))
-    return set(value) if isinstance(value, set) else snapshot(value)
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_encode(item) for item in value)
+    if isinstance(value, set):
+        return set(value)
+    return snapshot(value)
 
 
 def _decode(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_decode, value))
+    if isinstance(value, set):
+        return set(value)
     if not isinstance(value, dict):
-        return set(value) if isinstance(value, set) else snapshot(value)
+        return snapshot(value)
     match value.get(_TAG):
         case "array":
             return np.array(value["items"], dtype=value["dtype"]).reshape(value["shape"])[()]

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from monai.engines import IterationEvents
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from medtrain import console
 from medtrain.config.schema import TrainerConfig
+from medtrain.distributed.world import World
 from medtrain.errors import RunFailed
 from medtrain.handlers.metrics import CaseMetric
+from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.targets import Targets
-from medtrain.training.gradients import Gradients, Moment, Pass
+from medtrain.training.gradients import Gradients, Pass, Seeder
+from medtrain.training.state import TrainState
 
 
 class EngineOutput(dict):
@@ -29,72 +31,82 @@ class EngineOutput(dict):
 
 @dataclass
 class TrainingStep:
+    """It leaves the loss, the metrics and the learning rate, over all ranks, in `engine.state.step_values`."""
+
+    state: TrainState
     gradients: Gradients
-    optimizer: Optimizer
-    scheduler: Any
     targets: Targets
     metrics: Mapping[str, CaseMetric]
     settings: TrainerConfig
-    skipped_in_a_row: int = 0
-    values: dict[str, float] = field(default_factory=dict)
-    """The last step's loss, learning rate and metrics, over all ranks."""
+    seeder: Seeder
+    world: World
+    stopwatch: Stopwatch
 
     def __call__(self, engine: Any, batch: dict[str, Any]) -> EngineOutput:
-        with self.gradients.stopwatch.measuring("compute"):
+        with self.stopwatch.measuring("compute"):
             return self._run(engine, batch)
 
     def _run(self, engine: Any, batch: dict[str, Any]) -> EngineOutput:
-        gradients, step = self.gradients, engine.state.iteration
-        learner, world, scaler = gradients.learner, gradients.world, gradients.scaler
-        image, label = (batch[key].to(world.device, non_blocking=True) for key in ("image", "label"))
+        step = engine.state.iteration
+        learner, optimizer, scaler = self.state.learner, self.state.optimizer, self.state.scaler
+        image = batch["image"].to(self.world.device, non_blocking=True)
+        label = batch["label"].to(self.world.device, non_blocking=True)
         target = self.targets.for_loss(label)
         may_skip = scaler.is_enabled() or self.settings.max_skipped_steps > 0
-        buffers = {buffer: buffer.clone() for buffer in learner.buffers()} if may_skip else {}
+        buffers_before = {buffer: buffer.clone() for buffer in learner.buffers()} if may_skip else {}
         learner.train()
-        self.optimizer.zero_grad()
+        optimizer.zero_grad()
 
-        losses, measured, last = [], [], None
-        for last in gradients(step, image, target):
-            losses.append((last.rows, last.loss))
-            measured += self._measure(last, label)
-        gradients.seed_moment(step, Moment.AFTER_BACKWARD)
-        self.values = self._over_all_ranks(batch["slot"], losses, measured)
+        losses: list[tuple[slice, torch.Tensor]] = []
+        measured: list[list[float]] = []
+        rows, logits = slice(0), None  # A rank with no slot of its own has no pass.
+        for done in self.gradients(step, image, target):
+            rows, logits = done.rows, done.logits
+            losses.append((rows, done.loss))
+            measured += self._measure(done, label)
+        self.seeder.after_backward(step)
+        values = self._over_all_ranks(batch["slot"], losses, measured)
 
-        rows = last.rows if last else slice(0)
-        engine.state.output = EngineOutput(
-            image=image[rows], label=target[rows], pred=last and last.logits, loss=self.values["loss"]
-        )
-        scaler.unscale_(self.optimizer)
-        for event in ("FORWARD_COMPLETED", "LOSS_COMPLETED", "BACKWARD_COMPLETED"):
-            engine.fire_event(IterationEvents[event])
+        engine.state.output = EngineOutput(image=image[rows], label=target[rows], pred=logits, loss=values["loss"])
+        scaler.unscale_(optimizer)
+        engine.fire_event(IterationEvents.FORWARD_COMPLETED)
+        engine.fire_event(IterationEvents.LOSS_COMPLETED)
+        engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
 
-        parameters = [parameter for parameter in learner.trainable() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
-        if math.isfinite(self.values["loss"]) and math.isfinite(norm):
-            self.skipped_in_a_row = 0
-            if self.settings.clip_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad_norm, norm)
-            scaler.step(self.optimizer)
-        else:
-            self._skip_or_fail(step, batch, losses)
-            for buffer, before in buffers.items():
+        if not self._update_if_finite(values["loss"]):
+            self._skip_or_fail(step, values["loss"], batch, losses)
+            for buffer, before in buffers_before.items():
                 buffer.copy_(before)
         scaler.update()
-        self.values["lr"] = float(self.optimizer.param_groups[0]["lr"])
-        if not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
-        engine.state.metrics.update({name: self.values[name] for name in self.metrics})
+        values["lr"] = float(optimizer.param_groups[0]["lr"])
+        if not isinstance(self.state.scheduler, ReduceLROnPlateau):
+            self.state.scheduler.step()
+        engine.state.step_values = values
+        engine.state.metrics.update({name: values[name] for name in self.metrics})
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return engine.state.output
+
+    def _update_if_finite(self, loss: float) -> bool:
+        state = self.state
+        parameters = [parameter for parameter in state.learner.trainable() if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            return False
+        state.progress.skipped_in_a_row = 0
+        if self.settings.clip_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad_norm, norm)
+        state.scaler.step(state.optimizer)
+        return True
 
     def _measure(self, done: Pass, label: torch.Tensor) -> list[list[float]]:
         """For each sample, the value of each training metric."""
         if not self.metrics or done.logits is None:
             return []
-        pairs = zip(
-            *(tensor.split(1) for tensor in self.targets.for_metrics(done.logits, label[done.rows])), strict=True
-        )
-        return [[metric(prediction, target) for metric in self.metrics.values()] for prediction, target in pairs]
+        predictions, targets = self.targets.for_metrics(done.logits, label[done.rows])
+        measured = []
+        for prediction, target in zip(predictions.split(1), targets.split(1), strict=True):
+            measured.append([metric(prediction, target) for metric in self.metrics.values()])
+        return measured
 
     def _over_all_ranks(
         self, slots: list[int], losses: list[tuple[slice, torch.Tensor]], measured: list[list[float]]
@@ -105,23 +117,28 @@ class TrainingStep:
         for rows, loss in losses:
             for slot in slots[rows]:
                 numbers[slot] = loss.item()
+        # Then a sum and a count for each metric.
         for index in range(len(self.metrics)):
             defined = [sample[index] for sample in measured if math.isfinite(sample[index])]
             numbers += [sum(defined), len(defined)]
-        with self.gradients.stopwatch.measuring("communication"):
-            totals = self.gradients.world.total(numbers)
-        sums = zip(self.metrics, totals[size::2], totals[size + 1 :: 2], strict=True)
-        return {"loss": sum(totals[:size]) / size} | {name: total / n if n else math.nan for name, total, n in sums}
+        with self.stopwatch.measuring("communication"):
+            totals = self.world.total(numbers)
+        values = {"loss": sum(totals[:size]) / size}
+        for name, total, count in zip(self.metrics, totals[size::2], totals[size + 1 :: 2], strict=True):
+            values[name] = total / count if count else math.nan
+        return values
 
-    def _skip_or_fail(self, step: int, batch: dict[str, Any], losses: list[tuple[slice, torch.Tensor]]) -> None:
+    def _skip_or_fail(
+        self, step: int, loss: float, batch: dict[str, Any], losses: list[tuple[slice, torch.Tensor]]
+    ) -> None:
         """All ranks get here together, because they have the same loss and the same gradients."""
-        scaler, loss_is_finite = self.gradients.scaler, math.isfinite(self.values["loss"])
-        if loss_is_finite and scaler.is_enabled() and scaler.get_scale() > 1:
+        scaler, progress = self.state.scaler, self.state.progress
+        if math.isfinite(loss) and scaler.is_enabled() and scaler.get_scale() > 1:
             return  # fp16 overflowed; the scaler now tries a smaller scale.
-        what = "gradient" if loss_is_finite else "loss"
+        what = "gradient" if math.isfinite(loss) else "loss"
         finding = f"The {what} is not finite (NaN or infinite) at step {step}, on {self._suspects(batch, losses)}."
-        self.skipped_in_a_row += 1
-        if self.skipped_in_a_row > self.settings.max_skipped_steps:
+        progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row > self.settings.max_skipped_steps:
             raise RunFailed(
                 f"{finding} The step was not applied. Look at those cases, lower optimizer.lr, "
                 "or set trainer.max_skipped_steps to pass over such steps."
@@ -130,11 +147,16 @@ class TrainingStep:
 
     def _suspects(self, batch: dict[str, Any], losses: list[tuple[slice, torch.Tensor]]) -> str:
         """The cases with the most direct evidence against them: their own input, or else their pass's loss."""
-        evidence = []
+        mine = []
         for rows, loss in losses:
             for name, image in zip(batch["case"][rows], batch["image"][rows], strict=True):
-                evidence.append((2 if not image.isfinite().all() else int(not loss.isfinite()), name))
-        world = self.gradients.world
-        everyone = [(grade, name, rank) for rank, found in enumerate(world.gather(evidence)) for grade, name in found]
-        worst = max(grade for grade, _, _ in everyone)
-        return ", ".join(dict.fromkeys(f"{name} (rank {rank})" for grade, name, rank in everyone if grade == worst))
+                if not image.isfinite().all():
+                    evidence = 2
+                elif not loss.isfinite():
+                    evidence = 1
+                else:
+                    evidence = 0
+                mine.append((evidence, f"{name} (rank {self.world.rank})"))
+        everyone = [case for cases in self.world.gather(mine) for case in cases]
+        strongest = max(evidence for evidence, _ in everyone)
+        return ", ".join(dict.fromkeys(case for evidence, case in everyone if evidence == strongest))

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Events
-from monai.engines import IterationEvents
+from monai.engines import IterationEvents, SupervisedEvaluator
 from torch import nn
 
 from medtrain import console
 from medtrain.distributed.world import World
 from medtrain.handlers.metrics import CaseMetric, mean_of_defined
+from medtrain.handlers.validate import ValidationResult
+from medtrain.handlers.vote import StopsByVote
 from medtrain.imaging.nifti import read_grid, read_label
 from medtrain.imaging.preview import overlay
 from medtrain.inference.segmenter import Segmenter
@@ -23,15 +25,6 @@ from medtrain.scoring.metrics import Score, score_case
 from medtrain.scoring.summary import mean_dice
 from medtrain.training.experiment import Experiment
 from medtrain.training.step import EngineOutput
-from medtrain.training.workflows import Evaluator
-
-
-@dataclass(frozen=True)
-class Report:
-    scores: list[Score]
-    dice: dict[str, float | None]
-    metrics: dict[str, float | None]
-    preview: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +42,11 @@ class _SignalledElsewhere(Exception):
     """Another rank left its cases unscored."""
 
 
-class Validation:
-    """The ranks divide the cases. When there are fewer cases than ranks, they divide each case's windows instead."""
+class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
+    """One iteration is one case. At `EPOCH_COMPLETED`, `state.metrics` holds the scores of all ranks' cases.
+
+    The ranks divide the cases. When there are fewer cases than ranks, they divide each case's windows instead.
+    """
 
     def __init__(
         self,
@@ -59,7 +55,9 @@ class Validation:
         metrics: Mapping[str, CaseMetric],
         world: World,
     ) -> None:
-        self._experiment, self._network, self._metrics, self._world = experiment, network, metrics, world
+        self._experiment = experiment
+        self._metrics = metrics
+        self._world = world
         self._names = sorted(experiment.split.val)
         self._shares_windows = len(self._names) < world.size
         self._scored_here = self._names[world.rank :: world.size]
@@ -76,59 +74,64 @@ class Validation:
             autocast_dtype=inference_dtype(experiment.config.trainer.precision, world.device),
             map_batches=self._map_batches,
         )
-        self.evaluator = Evaluator(
+        super().__init__(
             device=world.device,
             val_data_loader=[{"case": [name]} for name in self._run_here],
             network=network,
-            iteration_update=self._iteration,
             decollate=False,
         )
-        self.evaluator.state.key_metric_name = "mean_dice"
-        self.evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._collect)
-        self._results: dict[str, _CaseResult] = {}
-        self._report: Report | None = None
+        self.state.key_metric_name = "mean_dice"
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._collect)
+        self._case_results: dict[str, _CaseResult] = {}
+        self._outcome: ValidationResult | None = None
 
     def _structures_in(self, name: str) -> int:
         return len(self._experiment.dataset.stats[name].label_voxels)
 
-    def run(self, epoch: int, surfaces: bool) -> Report | None:
+    def score(self, epoch: int, surfaces: bool) -> ValidationResult | None:
         """Score the network as it is now. `None` on every rank if a signal cut any of them short."""
-        self._world.copy_from_main_(list(self._network.buffers()))
-        self._results, self._report, self._surfaces = {}, None, surfaces
-        self._network.eval()
+        self._world.copy_from_main_(list(self.network.buffers()))
+        self._case_results = {}
+        self._outcome = None
+        self._surfaces = surfaces
+        self.network.eval()
         with console.ProgressBar("Validation", len(self._run_here)) as self._bar:
             try:
-                self.evaluator.run(epoch)
+                self.run(epoch)
             except _Signalled:
                 self._world.gather(None)
             except _SignalledElsewhere:
                 pass
-        return self._report
+        return self._outcome
 
     def _map_batches(self, function: Callable[[Any], torch.Tensor], items: Sequence[Any]) -> Iterator[torch.Tensor]:
         world = self._world
-        for output in world.map_shared(function, items) if self._shares_windows else map(function, items):
+        outputs = world.map_shared(function, items) if self._shares_windows else map(function, items)
+        for output in outputs:
             signal = world.watchdog.stop_signal
-            if world.vote(signal)[0] if self._shares_windows else signal:
+            if self._shares_windows:
+                (signal,) = world.vote(signal)
+            if signal:
                 raise _Signalled
             yield output
 
     def _iteration(self, engine: Any, batch: dict[str, list[str]]) -> EngineOutput:
         experiment, name = self._experiment, batch["case"][0]
-        seed_globals(generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name)), self._world.device)
+        random = generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name))
+        seed_globals(random, self._world.device)
         case, files = experiment.cache.open(name), experiment.dataset.cases[name]
         assert files.label is not None
         label = read_label(files.label, experiment.read_options, on=read_grid(files.images[0], experiment.read_options))
         mask = self._segmenter.segment(case.image, case.mapping)
         if name in self._scored_here:
-            self._results[name] = self._score(name, case.image, mask, label.voxels, label.grid.spacing)
+            self._case_results[name] = self._score_case(name, case.image, mask, label.voxels, label.grid.spacing)
         self._bar.update(engine.state.iteration)
         engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
         engine.fire_event(IterationEvents.FORWARD_COMPLETED)
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return engine.state.output
 
-    def _score(
+    def _score_case(
         self, name: str, image: np.ndarray, mask: np.ndarray, reference: np.ndarray, spacing: Any
     ) -> _CaseResult:
         labels, tolerance = self._experiment.plan.labels, self._experiment.config.validation.surface_tolerance
@@ -144,11 +147,11 @@ class Validation:
         )
 
     def _collect(self, engine: Any) -> None:
-        shards = self._world.gather(self._results)
+        shards = self._world.gather(self._case_results)
         if None in shards:
             raise _SignalledElsewhere
         results = {name: result for shard in shards for name, result in shard.items()}
         scores = [score for name in self._names for score in results[name].scores]
         metrics = {key: mean_of_defined(results[name].metrics[key] for name in self._names) for key in self._metrics}
-        self._report = Report(scores, mean_dice(scores), metrics, results[self._previewed].preview)
-        engine.state.metrics.update({"mean_dice": self._report.dice["mean"] or 0.0, **metrics})
+        self._outcome = ValidationResult(scores, mean_dice(scores), metrics, results[self._previewed].preview)
+        engine.state.metrics.update({"mean_dice": self._outcome.mean_dice, **metrics})

@@ -1,0 +1,24 @@
+"""The events that medtrain's trainer adds to ignite's and MONAI's."""
+
+from ignite.engine import EventEnum
+
+
+class RunEvents(EventEnum):
+    """In the order in which they first fire. Every rank fires each one, so their handlers may use collectives."""
+
+    RUN_REQUESTED = "run_requested"
+    """`run()` was called. Nothing else follows if a handler finds that the run has been finished before."""
+    RUN_OPENED = "run_opened"
+    """There is work to do. What a handler enters into `trainer.resources` now is closed however the run ends."""
+    RESUMED = "resumed"
+    """The loop starts from a checkpoint, and all handlers of ignite's `STARTED` have run."""
+    STEP_ENDED = "step_ended"
+    """All handlers of the step's `ITERATION_COMPLETED` have run, and at the end of an epoch those of the epoch too."""
+    SCORED = "scored"
+    """`trainer.state.validation` holds this step's scores. It fires at most once for a step, even across a resume."""
+    VALIDATION_ENDED = "validation_ended"
+    """A validation is over, though a signal may have cut it short."""
+    LOOP_ENDED = "loop_ended"
+    """No more steps follow, because the run is over or a signal has stopped it."""
+    RUN_CLOSING = "run_closing"
+    """The last chance to write."""

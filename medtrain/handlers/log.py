@@ -1,0 +1,174 @@
+"""The progress bar and the run's curves."""
+
+import io
+import json
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from monai.engines import SupervisedTrainer
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from medtrain import console
+from medtrain.config.schema import LoggingConfig
+from medtrain.distributed.world import World
+from medtrain.handlers.events import RunEvents
+from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.runs.folder import RunDir, writing
+
+_EVENT_FILES = "events.out.tfevents.*.medtrain"
+
+
+class Log:
+    """Shows each step on the progress bar. Rank 0 also records steps and validations in the `History`."""
+
+    def __init__(
+        self,
+        run: RunDir,
+        settings: LoggingConfig,
+        batch_size: int,
+        progress: Progress,
+        resources: ExitStack,
+        world: World,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._run = run
+        self._settings = settings
+        self._batch_size = batch_size
+        self._progress = progress
+        self._resources = resources
+        self._world = world
+        self._stopwatch = stopwatch
+        self._history: History | None = None
+        self._stored_lengths: Mapping[str, int] = {}
+        self._display = ExitStack()
+        self._recent_losses: deque[float] = deque(maxlen=10)
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
+        trainer.add_event_handler(RunEvents.STEP_ENDED, self._log_step)
+        trainer.add_event_handler(RunEvents.SCORED, self._log_validation)
+        trainer.add_event_handler(RunEvents.LOOP_ENDED, self._take_down_bar)
+
+    def state_dict(self) -> dict[str, int]:
+        """The lengths of the history's files, which only rank 0 knows."""
+        return self._history.lengths() if self._history else {}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._stored_lengths = state
+
+    def sync(self) -> None:
+        if self._history:
+            self._history.sync()
+
+    def _start(self) -> None:
+        self._world.on_main(self._open_history)
+        self._step_ended_at = self._stopwatch.training_seconds()
+        bar = console.ProgressBar("Step", self._progress.last_step, self._progress.step)
+        self._bar = self._display.enter_context(bar)
+        self._resources.callback(self._take_down_bar)
+
+    def _open_history(self) -> None:
+        history = History(self._run, self._stored_lengths, self._settings.tensorboard)
+        self._history = self._resources.enter_context(closing(history))
+
+    def _take_down_bar(self) -> None:
+        self._display.close()
+
+    def _log_step(self, trainer: SupervisedTrainer) -> None:
+        step, last_step = self._progress.step, self._progress.last_step
+        values = trainer.state.step_values
+        now = self._stopwatch.training_seconds()
+        speed = self._batch_size / (now - self._step_ended_at)
+        self._step_ended_at = now
+        if self._history and step % self._settings.every_steps == 0:
+            self._history.record("training", step, {**values, "patches_per_second": speed})
+
+        self._recent_losses.append(values["loss"])
+        loss = sum(self._recent_losses) / len(self._recent_losses)
+        detail = f"recent loss {loss:.4f}  {step * self._batch_size / now:.1f} patches/s"
+        self._bar.total = last_step
+        self._bar.update(step, detail, force_line=step in (1, last_step))
+
+    def _log_validation(self, trainer: SupervisedTrainer) -> None:
+        if self._history:
+            result = trainer.state.validation
+            values = {f"dice/{label}": value for label, value in result.dice.items()}
+            self._history.record("validation", self._progress.step, values | result.metrics, result.preview)
+
+
+class History:
+    """`logs/metrics.jsonl` and TensorBoard's event file.
+
+    Both only grow, and each checkpoint notes their lengths. A resumed run cuts them back, so no step is doubled.
+    """
+
+    def __init__(self, run: RunDir, lengths: Mapping[str, int], tensorboard: bool) -> None:
+        self._run = run
+        with writing(run.path):
+            self._files = {"metrics": _reopen(run.history, lengths.get("metrics", 0))}
+            # A new name makes a running TensorBoard read the file afresh.
+            events = run.tensorboard / _EVENT_FILES.replace("*", f"{time.time():.6f}")
+            for earlier in sorted(run.tensorboard.glob(_EVENT_FILES)):
+                earlier.replace(events)
+            self._events = None
+            if tensorboard or events.exists():
+                self._files["tensorboard"] = _reopen(events, lengths.get("tensorboard", 0))
+                self._events = RecordWriter(self._files["tensorboard"]) if tensorboard else None
+            if self._events and self._files["tensorboard"].tell() == 0:
+                self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+
+    def record(
+        self, stage: str, step: int, values: Mapping[str, float | None], picture: np.ndarray | None = None
+    ) -> None:
+        defined = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
+        line = json.dumps({"stage": stage, "step": step, **dict.fromkeys(values), **defined}, ensure_ascii=False)
+        with writing(self._run.history):
+            self._files["metrics"].write(line.encode() + b"\n")
+            if self._events:
+                entries = [Summary.Value(tag=f"{stage}/{name}", simple_value=value) for name, value in defined.items()]
+                if picture is not None:
+                    entries.append(Summary.Value(tag=f"{stage}/image, label, prediction", image=_png(picture)))
+                event = Event(wall_time=time.time(), step=step, summary=Summary(value=entries))
+                self._events.write(event.SerializeToString())
+            for stream in self._files.values():
+                stream.flush()
+
+    def lengths(self) -> dict[str, int]:
+        return {name: stream.tell() for name, stream in self._files.items()}
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the records that it counts on."""
+        with writing(self._run.history):
+            for stream in self._files.values():
+                os.fsync(stream.fileno())
+
+    def close(self) -> None:
+        for stream in self._files.values():
+            with suppress(OSError):
+                stream.close()
+
+
+def _reopen(path: Path, length: int) -> IO[bytes]:
+    path.parent.mkdir(exist_ok=True)
+    stream = path.open("ab")
+    length = min(length, stream.tell())
+    stream.truncate(length)
+    stream.seek(length)
+    return stream
+
+
+def _png(picture: np.ndarray) -> Summary.Image:
+    encoded = io.BytesIO()
+    Image.fromarray(picture).save(encoded, "PNG", compress_level=1)
+    height, width, channels = picture.shape
+    return Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=encoded.getvalue())

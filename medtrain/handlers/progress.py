@@ -1,0 +1,67 @@
+"""How far a run has come, and where its time has gone."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+ACTIVITIES = ("data", "compute", "communication", "validation", "saving", "handlers")
+
+
+@dataclass
+class Progress:
+    """The same on every rank. The trainer, the loader and the handlers share one."""
+
+    last_step: int
+    """It starts as the plan's `max_steps`. A handler of `STEP_ENDED` may move it, if it does so on every rank alike.
+    That handler must also store it, and set it again in its `load_state_dict`."""
+    step: int = 0
+    """The last step that has ended."""
+    stopped_early: bool = False
+    skipped_in_a_row: int = 0
+    """Steps that were not applied, because their loss or gradient was not finite."""
+    signal: int = 0
+    """The stop signal that the ranks have agreed on, or 0."""
+    finished_before: bool = False
+    """Whether the run's results were already written when `run()` was called."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.stopped_early or self.step >= self.last_step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "stopped_early": self.stopped_early}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step = state["step"]
+        self.stopped_early = state["stopped_early"]
+
+
+class Stopwatch:
+    """Gives each moment to exactly one activity: the innermost one that is being measured."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float, dict.fromkeys(ACTIVITIES, 0.0))
+        self._activity: str | None = None
+        self._since = 0.0
+
+    def switch(self, activity: str | None) -> str | None:
+        now, previous = time.perf_counter(), self._activity
+        if previous is not None:
+            self.seconds[previous] += now - self._since
+        self._activity, self._since = activity, now
+        return previous
+
+    @contextmanager
+    def measuring(self, activity: str) -> Iterator[None]:
+        outer = self.switch(activity)
+        try:
+            yield
+        finally:
+            self.switch(outer)
+
+    def training_seconds(self) -> float:
+        self.switch(self._activity)
+        return sum(self.seconds.values()) - self.seconds["validation"]

@@ -1,0 +1,129 @@
+"""How a run ended: `model.pt`, `cases.csv`, `summary.json`, and the same on the console."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ignite.engine import Engine
+from torch import nn
+
+from medtrain import console
+from medtrain.distributed.board import Verdict
+from medtrain.distributed.world import World
+from medtrain.handlers.best import KeepBest
+from medtrain.handlers.checkpoint import require_finite
+from medtrain.handlers.events import RunEvents
+from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.handlers.validate import Validate
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir, writing
+from medtrain.runs.weights import checksum, snapshot, write_tensors
+from medtrain.scoring.summary import print_summary, summarize
+from medtrain.scoring.table import write_cases
+
+
+@dataclass(kw_only=True, eq=False)
+class Results:
+    """Writes the outcome of a run that is completed, interrupted or failed. `summary` is the same on every rank."""
+
+    run: RunDir
+    plan: Plan
+    identity: Mapping[str, Any]
+    surface_tolerance: float
+    is_extension: bool
+    """Whether this command raised the steps of an earlier run, whose final weights are then kept."""
+    network: nn.Module
+    progress: Progress
+    validate: Validate
+    best: KeepBest
+    world: World
+    stopwatch: Stopwatch
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(RunEvents.RUN_REQUESTED, self._recall_if_finished)
+        trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
+        trainer.add_event_handler(RunEvents.RUN_CLOSING, self._record)
+
+    def _recall_if_finished(self) -> None:
+        step = self.progress.step
+        if not self.progress.is_over or not self.world.on_main(lambda: self.run.is_completed_at(step)):
+            return
+        self.progress.finished_before = True
+        self.summary = self.world.on_main(lambda: self.run.read_summary() or {})
+        console.say(f"This run is already finished, at step {step}. Raise trainer.max_steps to extend it.")
+        self._show()
+
+    def _start(self) -> None:
+        self.world.on_main(self._withdraw)
+        self.world.watchdog.on_failure.append(self._record_failure)
+
+    def _withdraw(self) -> None:
+        """A run that is going has no summary or final weights, so one that is killed is never taken for finished."""
+        run = self.run
+        with writing(run.summary):
+            run.summary.unlink(missing_ok=True)
+            if self.is_extension and run.model.exists():
+                run.model.replace(run.path / f"model-step-{self.progress.step}.pt")
+
+    def _record(self) -> None:
+        self.summary = self.world.on_main(self._write)
+        self.world.watchdog.on_failure.remove(self._record_failure)
+        if self.validate.final_result:
+            self._show()
+
+    def _write(self) -> dict[str, Any]:
+        if result := self.validate.final_result:
+            weights = snapshot(self.network.state_dict())
+            require_finite(weights, self.progress.step)
+            write_tensors(self.run.model, weights)
+            with writing(self.run.cases):
+                write_cases(self.run.cases, result.scores)
+            summary = self._describe("completed") | summarize(result.scores)
+            summary |= {"surface_tolerance_mm": self.surface_tolerance, "metrics": result.metrics}
+        else:
+            summary = self._describe("interrupted") | {"signal": self.progress.signal}
+        with writing(self.run.summary):
+            self.run.write_summary(summary)
+        return self.run.read_summary() or {}
+
+    def _record_failure(self, verdict: Verdict) -> None:
+        """Called on every rank that still can, since rank 0 may be the one that is gone."""
+        status = "interrupted" if verdict.exit_code > 128 else "failed"
+        self.run.write_summary(self._describe(status) | {"error": verdict.message})
+
+    def _describe(self, status: str) -> dict[str, Any]:
+        elapsed = self.stopwatch.training_seconds()
+        patches = self.progress.step * self.plan.batch_size
+        return {
+            "status": status,
+            "step": self.progress.step,
+            "stopped_early": self.progress.stopped_early,
+            "world_size": self.world.size,
+            "device": self.world.device.type,
+            "train_seconds": round(elapsed, 3),
+            "patches_per_second": round(patches / elapsed, 3) if elapsed else 0.0,
+            "seconds": {activity: round(spent, 3) for activity, spent in self.stopwatch.seconds.items()},
+            "dice": dict.fromkeys(["mean", *self.plan.labels.structures]),
+            "best": {"step": self.best.step, "dice": self.best.dice},
+            "data_fingerprint": checksum(self.identity["data"]),
+            "versions": self.identity["versions"],
+        }
+
+    def _show(self) -> None:
+        summary, run = self.summary, self.run
+        console.say(f"\nScores of the final weights (validation cases: {summary['cases']})", style="bold")
+        print_summary(summary)
+        for name, value in summary["metrics"].items():
+            shown = "undefined" if value is None else f"{value:.4f}"
+            console.say(f"{name}: {shown}")
+        total = sum(summary["seconds"].values()) or 1
+        shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in summary["seconds"].items())
+        console.say(
+            f"\n{summary['step']} steps in {console.clock(summary['train_seconds'])}, "
+            f"{summary['patches_per_second']:.1f} patches/s. Time: {shares}."
+        )
+        outputs = {"Weights": run.model, "Scores": run.cases, "Summary": run.summary, "Curves": run.tensorboard}
+        for title, path in outputs.items():
+            if path.exists():
+                console.say(f"  {title:<8} {path}")

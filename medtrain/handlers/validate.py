@@ -1,0 +1,80 @@
+"""Deciding when to validate."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from monai.engines import SupervisedTrainer
+
+from medtrain.handlers.events import RunEvents
+from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.scoring.metrics import Score
+
+
+@dataclass(frozen=True)
+class ValidationResult:
+    """The scores of all validation cases. Every rank has the same."""
+
+    scores: list[Score]
+    dice: dict[str, float | None]
+    metrics: dict[str, float | None]
+    preview: np.ndarray | None
+
+    @property
+    def mean_dice(self) -> float:
+        return self.dice["mean"] or 0.0
+
+
+class Validate:
+    """Validates at each multiple of `every_steps`, and with surface distances too when the run is over.
+
+    `score(epoch, surfaces)` runs the evaluator, and returns `None` if a signal cut it short.
+    """
+
+    def __init__(
+        self,
+        score: Callable[[int, bool], ValidationResult | None],
+        every_steps: int,
+        progress: Progress,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._score = score
+        self._every_steps = every_steps
+        self._progress = progress
+        self._stopwatch = stopwatch
+        self._validated_step = 0
+        self.final_result: ValidationResult | None = None
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        # A step's checkpoint comes before its validation, so a resumed run may still owe one.
+        trainer.add_event_handler(RunEvents.RESUMED, self._validate_if_due)
+        trainer.add_event_handler(RunEvents.STEP_ENDED, self._validate_if_due)
+        trainer.add_event_handler(RunEvents.LOOP_ENDED, self._validate_final_weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validated_step": self._validated_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._validated_step = state["validated_step"]
+
+    def _validate_if_due(self, trainer: SupervisedTrainer) -> None:
+        progress = self._progress
+        if not self._every_steps or progress.signal or progress.is_over:
+            return
+        if progress.step % self._every_steps == 0 and self._validated_step < progress.step:
+            self._validate(trainer, surfaces=False)
+
+    def _validate_final_weights(self, trainer: SupervisedTrainer) -> None:
+        if self._progress.is_over and not self._progress.signal:
+            self.final_result = self._validate(trainer, surfaces=True)
+
+    def _validate(self, trainer: SupervisedTrainer, surfaces: bool) -> ValidationResult | None:
+        with self._stopwatch.measuring("validation"):
+            result = self._score(max(trainer.state.epoch, 1), surfaces)
+        if result and self._validated_step < self._progress.step:
+            self._validated_step = self._progress.step
+            trainer.state.validation = result
+            trainer.fire_event(RunEvents.SCORED)
+        trainer.fire_event(RunEvents.VALIDATION_ENDED)
+        return result
