@@ -113,7 +113,8 @@ def spawn(task: RankTask, size: int, backend: str, start_method: str, stall_seco
 
 def _start(*arguments: Any, **options: Any) -> ProcessContext:
     """`idist.spawn`, but returning what it keeps to itself: the processes, and where each leaves its error."""
-    start_processes, started = torch.multiprocessing.start_processes, []
+    start_processes = torch.multiprocessing.start_processes
+    started = []
     torch.multiprocessing.start_processes = lambda *given, **named: started.append(start_processes(*given, **named))
     try:
         idist.spawn(*arguments, **options)

@@ -36,7 +36,8 @@ STEPS = (
 
 def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
     """A bundle follows each member's `plan`. The keys beside `members` spell out what the folds' plans share."""
-    plan, validation = runs[0].plan, runs[0].config.validation
+    plan = runs[0].plan
+    validation = runs[0].config.validation
     window_bytes = plan.out_channels * math.prod(plan.patch_size) * FLOAT_BYTES
     return {
         "format": FORMAT,

@@ -122,7 +122,10 @@ class CasePredictor:
     def __init__(
         self, segmenters: Sequence[Segmenter], reading: ReadOptions, outputs: Outputs, sharing: "World | None"
     ) -> None:
-        self._segmenters, self._reading, self._outputs, self._sharing = segmenters, reading, outputs, sharing
+        self._segmenters = segmenters
+        self._reading = reading
+        self._outputs = outputs
+        self._sharing = sharing
         self._plan = segmenters[0].plan
         self._writes = sharing is None or sharing.is_main
 
@@ -155,7 +158,8 @@ class CasePredictor:
     def _prepared(self, case: Case) -> _Prepared:
         if self._outputs.mask(case).parent != self._outputs.folder:
             raise UserError("Its name cannot be a file's name. Rename the case in the manifest.")
-        plan, scan = self._plan, read_image(case.images, self._reading)
+        plan = self._plan
+        scan = read_image(case.images, self._reading)
         heartbeat.beat()
         if len(scan.voxels) != plan.in_channels:
             raise UserError(
@@ -183,7 +187,8 @@ class CasePredictor:
         )
 
     def _room_for_probabilities(self, grid: Grid) -> np.ndarray:
-        shape, folder = (self._plan.out_channels, *grid.shape), self._outputs.folder
+        shape = (self._plan.out_channels, *grid.shape)
+        folder = self._outputs.folder
         size = math.prod(shape) * FLOAT_BYTES
         if size <= PROBABILITY_BYTES_IN_MEMORY:
             return np.empty(shape, dtype=np.float32)

@@ -128,7 +128,8 @@ def _predict_on_rank(job: _Job, world: World) -> None:
 
     # Whole cases are dealt out while there is one for every rank; the ranks share the windows of those left over.
     dealt = len(cases) - len(cases) % world.size
-    alone, together = predictor(shared=False), predictor(shared=True)
+    alone = predictor(shared=False)
+    together = predictor(shared=True)
     turns = [(alone, case) for case in cases[world.rank : dealt : world.size]]
     turns += [(together, case) for case in cases[dealt:]]
     with numerics(exact=False, device=world.device):

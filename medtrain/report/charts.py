@@ -66,7 +66,8 @@ def learning_charts(studies: Sequence[Study]) -> list[Chart]:
     losses = [_Line(name, shade, curves.loss) for name, shade, curves in series if curves.loss]
     dice = [_Line(name, shade, curves.dice["mean"]) for name, shade, curves in series if "mean" in curves.dice]
     if len(series) == len(studies) == 1:
-        losses, dice = [_Line("loss", _INK, line.curve) for line in losses], _label_lines(series[0][2], studies[0])
+        losses = [_Line("loss", _INK, line.curve) for line in losses]
+        dice = _label_lines(series[0][2], studies[0])
     last_step = max((curves.last_step for _, _, curves in series), default=0)
     return [
         _line_chart(title, lines, last_step, limits)
@@ -99,7 +100,8 @@ def spread_chart(studies: Sequence[Study]) -> Chart | None:
     if not scored:
         return None
     labels = list(dict.fromkeys(label for study, _ in scored for label in study.labels))
-    lane, as_bitmap = 0.8 / len(scored), sum(len(study.scores) for study, _ in scored) > _MOST_DOTS
+    lane = 0.8 / len(scored)
+    as_bitmap = sum(len(study.scores) for study, _ in scored) > _MOST_DOTS
     row_inches = (0.3 if len(labels) <= _MOST_LABEL_CURVES else 0.16) * len(scored) + 0.12
     with _drawing(_PAGE_INCHES, 0.55 + row_inches * len(labels)) as (axes, svg):
         for position, (study, shade) in enumerate(scored):
@@ -135,6 +137,7 @@ def _drawing(width: float, height: float) -> Iterator[tuple[Axes, io.BytesIO]]:
     """Axes to draw on, and the buffer that holds their SVG after the block. The user's matplotlibrc has no say."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        figure, svg = Figure(figsize=(width, height)), io.BytesIO()
+        figure = Figure(figsize=(width, height))
+        svg = io.BytesIO()
         yield figure.add_subplot(), svg
         figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})

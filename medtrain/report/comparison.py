@@ -63,18 +63,22 @@ def compare(baseline: Study, candidate: Study) -> Comparison | None:
     labels = [label for label in baseline.labels if label in candidate.labels]
     theirs = {case.name: case for case in candidate.cases}
     ours = sorted(baseline.cases, key=lambda case: case.name)
-    namesakes = [(case, theirs[case.name]) for case in ours if case.name in theirs]
-    pairs = [pair for pair in namesakes if _have_one_reference(*pair, labels)]
+    same_name = [(case, theirs[case.name]) for case in ours if case.name in theirs]
+    pairs = [pair for pair in same_name if _have_same_reference(*pair, labels)]
     if not pairs or not labels:
         return None
-    dice = np.array([[[case.by_label[label].dice for label in labels] for case in pair] for pair in pairs], dtype=float)
+    dice = np.array([[_dice_of(first, labels), _dice_of(second, labels)] for first, second in pairs], dtype=float)
     differences = _differences(dice, labels)
     if not differences:
         return None
-    return Comparison(baseline, candidate, len(pairs), len(namesakes) - len(pairs), differences)
+    return Comparison(baseline, candidate, len(pairs), len(same_name) - len(pairs), differences)
 
 
-def _have_one_reference(first: CaseScores, second: CaseScores, labels: Sequence[str]) -> bool:
+def _dice_of(case: CaseScores, labels: Sequence[str]) -> list[float | None]:
+    return [case.by_label[label].dice for label in labels]
+
+
+def _have_same_reference(first: CaseScores, second: CaseScores, labels: Sequence[str]) -> bool:
     """Unrelated datasets often number their cases alike, and the labelled volumes tell them apart."""
     return all(
         label in first.by_label
@@ -120,5 +124,6 @@ def _with_mean(per_label: np.ndarray) -> np.ndarray:
 def differing_settings(studies: Sequence[Study]) -> dict[str, list[Any]]:
     """Each setting on which the studies disagree, with a value per study. A first fold stands for all."""
     settings = [flatten(study.runs[0].config) for study in studies]
-    rows = {key: [each.get(key) for each in settings] for of_study in settings for key in of_study}
+    keys = dict.fromkeys(key for of_study in settings for key in of_study)
+    rows = {key: [of_study.get(key) for of_study in settings] for key in keys}
     return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}

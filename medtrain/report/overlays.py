@@ -75,9 +75,11 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
     files = find_training_data(run, data_root).cases.get(case.name)
     if files is None or files.label is None:
         raise UserError(f"{run.folder.cases} scores '{case.name}', which is no case of the run's dataset.")
-    plan, reading = trained.plan, ReadOptions(trained.config.data.affine, run.config["data"]["max_voxels"])
+    plan = trained.plan
+    reading = ReadOptions(trained.config.data.affine, run.config["data"]["max_voxels"])
     scan = read_image(files.images, reading)
-    reference, spacing = read_label(files.label, reading, on=scan.grid).voxels, scan.grid.spacing
+    reference = read_label(files.label, reading, on=scan.grid).voxels
+    spacing = scan.grid.spacing
     mask = _segment(trained, *preprocess(scan.voxels, spacing, plan))
 
     notes = list(scan.notes)
@@ -92,7 +94,9 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
 
 
 def _segment(trained: TrainedRun, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
-    device, settings = torch.device("cuda" if torch.cuda.is_available() else "cpu"), trained.config.validation
-    network, dtype = trained.load_network(device), inference_dtype(trained.config.trainer.precision, device)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    settings = trained.config.validation
+    network = trained.load_network(device)
+    dtype = inference_dtype(trained.config.trainer.precision, device)
     segmenter = Segmenter(network, trained.plan, device, settings.overlap, settings.window_batch, autocast_dtype=dtype)
     return segmenter.segment(image, mapping)

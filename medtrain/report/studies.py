@@ -127,7 +127,8 @@ def _crossval(name: str, folder: RunDir, summary: dict[str, Any], folds: list[Ru
 
 
 def _read_run(folder: RunDir) -> Run:
-    summary, has_config = folder.read_summary() or {}, folder.config.exists()
+    summary = folder.read_summary() or {}
+    has_config = folder.config.exists()
     return Run(
         folder,
         summary,

@@ -95,7 +95,8 @@ def _by_case_and_label(scores: Sequence[Score], measure: str) -> np.ndarray:
     if len(values) < len(scores):
         [((case, label), _)] = Counter((score.case, score.label) for score in scores).most_common(1)
         raise ValueError(f"Label '{label}' of case '{case}' was scored more than once.")
-    cases, labels = sorted({score.case for score in scores}), _labels(scores)
+    cases = sorted({score.case for score in scores})
+    labels = _labels(scores)
     table = np.array([[values.get((case, label)) for label in labels] for case in cases], dtype=float)
     return table.reshape(len(cases), len(labels))
 

@@ -130,5 +130,5 @@ def _send_output_to(log: Path) -> None:
     with log.open("ab") as stream:
         for descriptor in (1, 2):
             os.dup2(stream.fileno(), descriptor)
-    # The old console has settled on the terminal's colours and width.
+    # The old console has already adopted the terminal's colours and width.
     console.terminal = Console(markup=False, emoji=False, highlight=False, width=200, force_terminal=False)

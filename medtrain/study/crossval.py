@@ -16,7 +16,7 @@ from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
 from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
 from medtrain.study.fold_plans import Fold, prepare_folds
-from medtrain.study.fold_pool import FoldPool, share_out
+from medtrain.study.fold_pool import FoldPool, allocate_slots
 from medtrain.study.folder import StudyDir, require_one_process
 from medtrain.study.out_of_fold import describe_fold, record_results, show_results, withdraw_results
 from medtrain.text import counted, some
@@ -29,10 +29,11 @@ def cross_validate(config: Config) -> None:
     require_one_process("crossval")
     config = replace(config, data=replace(config.data, fold=0))
     dataset = open_dataset(config.data, usable_cores())
-    for warning in dataset.warnings if config.data.root else ():
-        console.warn(warning)
+    if config.data.root:
+        for warning in dataset.warnings:
+            console.warn(warning)
     _require_disjoint_folds(dataset, config)
-    slots = share_out(config.launch, len(dataset.splits))
+    slots = allocate_slots(config.launch, len(dataset.splits))
     folder = StudyDir(Path(config.run.dir or f"{default_folder(config)}-crossval").absolute())
     with folder.claimed():
         _refuse_surplus_folds(folder, dataset)

@@ -1,4 +1,4 @@
-"""What is settled before any fold trains: the geometry that all folds share, and which of them have work left."""
+"""What is decided before any fold trains: the geometry that all folds share, and which of them have work left."""
 
 from dataclasses import dataclass, replace
 from functools import partial

@@ -34,7 +34,7 @@ class Slots:
     description: str
 
 
-def share_out(settings: LaunchConfig, folds: int) -> Slots:
+def allocate_slots(settings: LaunchConfig, folds: int) -> Slots:
     """`folds` counts the finished ones too: threads change the last bits, so a resumed fold must get as many."""
     gpus = _visible_gpus() if device_type(settings) == "cuda" else []
     at_once = min(settings.nproc or len(gpus) or 1, folds)
@@ -46,8 +46,11 @@ def share_out(settings: LaunchConfig, folds: int) -> Slots:
 
 
 def _visible_gpus() -> list[str]:
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named:
+        return [name.strip() for name in named.split(",")][:count]
+    return [str(index) for index in range(count)]
 
 
 class FoldPool:
@@ -56,7 +59,9 @@ class FoldPool:
     def __init__(self, folds: Sequence[Fold], slots: Slots, signals: SignalListener) -> None:
         self.finished = {fold.name for fold in folds if fold.is_finished}
         self.errors: dict[str, MedtrainError] = {}
-        self._folds, self._slots, self._signals = folds, slots, signals
+        self._folds = folds
+        self._slots = slots
+        self._signals = signals
         self._waiting = deque(fold for fold in folds if not fold.is_finished)
         self._running: dict[int, tuple[Fold, Child]] = {}
         self._percent = 100 * len(self.finished) // len(folds)
@@ -111,7 +116,8 @@ class FoldPool:
             if child.error is None:
                 self.finished.add(fold.name)
                 dice = child.result["dice"]["mean"]
-                console.say(f"{fold.name} is finished, with Dice {'undefined' if dice is None else f'{dice:.4f}'}.")
+                shown = "undefined" if dice is None else f"{dice:.4f}"
+                console.say(f"{fold.name} is finished, with Dice {shown}.")
             elif isinstance(child.error, Interrupted) or self._signals.insisted:
                 self.errors[fold.name] = Interrupted(str(child.error), self.stop_signal or child.error.exit_code - 128)
             else:
@@ -130,5 +136,7 @@ def _steps(run: RunDir) -> tuple[int, int] | None:
     """The steps done and planned, once the run has recorded one."""
     with suppress(OSError, ValueError, IndexError), run.history.open("rb") as history:
         history.seek(max(0, run.history.stat().st_size - _TAIL_BYTES))
-        return json.loads(history.read().split(b"\n")[-2])["step"], json.loads(run.plan.read_bytes())["max_steps"]
+        last_whole_line = history.read().split(b"\n")[-2]
+        plan = json.loads(run.plan.read_bytes())
+        return json.loads(last_whole_line)["step"], plan["max_steps"]
     return None

@@ -16,7 +16,8 @@ _KEPT_OF_A_FOLD = ("step", "train_seconds", "patches_per_second", "dice")
 
 
 def describe_fold(fold: Fold, dataset: Dataset, status: str) -> dict[str, Any]:
-    summary, number = fold.run.read_summary() or {}, fold.config.data.fold
+    summary = fold.run.read_summary() or {}
+    number = fold.config.data.fold
     # A summary with another status is left from an earlier command.
     kept = {key: summary.get(key) if summary.get("status") == status else None for key in _KEPT_OF_A_FOLD}
     return {"fold": number, "status": status, "cases": len(dataset.splits[number].val), **kept}

@@ -42,7 +42,8 @@ class SweepJob:
 
     def __call__(self, _: DictConfig) -> float | None:
         hydra = HydraConfig.get()
-        overrides, run_dir = list(hydra.overrides.task), hydra.runtime.output_dir
+        overrides = list(hydra.overrides.task)
+        run_dir = hydra.runtime.output_dir
         # Under hydra.job.chdir, relative paths still mean what they meant on the command line.
         with chdir(hydra.runtime.cwd):
             config = load_config(overrides=[*self.fixed, *overrides]).in_folder(run_dir)

@@ -23,7 +23,8 @@ PRIMARY_CONFIG = "medtrain_sweep"
 class SweepLoader(ConfigLoaderImpl):
     def __init__(self, arguments: SweepArguments) -> None:
         super().__init__(create_config_search_path(str(CONFIG_DIR)))
-        self._fixed, self._hydra_keys = arguments.fixed, set(map(key_of, arguments.hydra))
+        self._fixed = arguments.fixed
+        self._hydra_keys = set(map(key_of, arguments.hydra))
         layers = read_layers(overrides=[each for each in arguments.fixed if key_of(each) in (PRESETS, "run.dir")])
         own = {
             "job": {"name": "medtrain"},

@@ -168,6 +168,6 @@ def test_each_fold_sees_one_of_the_visible_gpus_and_a_share_of_the_cores(monkeyp
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr(fold_pool, "usable_cores", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    slots = fold_pool.share_out(LaunchConfig(), folds=5)
+    slots = fold_pool.allocate_slots(LaunchConfig(), folds=5)
     assert slots.environments == [{"CUDA_VISIBLE_DEVICES": "5"}, {"CUDA_VISIBLE_DEVICES": "3"}]
     assert (slots.settings.nproc, slots.settings.threads) == (1, 4)
