@@ -1,6 +1,6 @@
 # The option that each group starts from. Every other default is in medtrain/config/schema.py.
 defaults:
-  - model: planned
+  - model: auto
   - loss: dice_ce
   - objective: supervised
   - optimizer: planned

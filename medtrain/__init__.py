@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from medtrain.nn.muon import Muon
     from medtrain.nn.objectives import Consistency, Supervised
     from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay
+    from medtrain.nn.unet import PlannedUNet
     from medtrain.patches.augment import Augment
     from medtrain.training.run import Engines, build_engines, train
 
@@ -30,6 +31,7 @@ _EXPORTS = {
     "nn.losses": ["DiceCrossEntropy"],
     "nn.objectives": ["Supervised", "Consistency"],
     "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay"],
+    "nn.unet": ["PlannedUNet"],
     "nn.muon": ["Muon"],
     "handlers.metrics": ["VoxelAccuracy"],
     "patches.augment": ["Augment"],

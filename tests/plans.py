@@ -1,12 +1,17 @@
 """Small plans for tests that need one and no dataset."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from medtrain.datasets.dataset import CaseStats
+from medtrain import load_config
+from medtrain.datasets.dataset import CaseStats, Dataset, Split
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.plan import Normalization, Plan
+from medtrain.planning.planner import Hardware, make_plan
+
+CPU, GPU = Hardware("cpu", 16 * 2**30), Hardware("cuda", 24 * 2**30)
 
 
 def label_set(*values, ignore=None):
@@ -52,3 +57,16 @@ def case_stats(shape=(35, 50, 36), **changes):
         intensity_percentiles=((7.0, 100.0, 200.0, 300.0, 690.0),),
     )
     return replace(stats, **changes)
+
+
+def plan_for(cases=None, hardware=CPU, labels=None, channel="channel 0", unseen=(), **sections):
+    cases = cases or [case_stats()]
+    stats = {f"patient_{number}": case for number, case in enumerate([*cases, *unseen])}
+    names = tuple(stats)
+    dataset = Dataset(Path("/private"), {}, stats, (channel,), labels or label_set(1, 2), (), ())
+    return make_plan(
+        dataset,
+        Split(names[: len(cases)], names[len(cases) :]),
+        replace(load_config(overrides=["data.root=."]), **sections),
+        hardware,
+    )

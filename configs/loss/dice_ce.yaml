@@ -1,4 +1,5 @@
-# Soft Dice of the foreground plus cross-entropy.
+# Soft Dice of the foreground plus cross-entropy, in the form that the plan chooses.
 _target_: medtrain.DiceCrossEntropy
 activation: ${plan.activation}
-batch: false
+batch: ${plan.batch_dice}
+logarithmic: ${plan.logarithmic_dice}

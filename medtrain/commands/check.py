@@ -17,9 +17,9 @@ def run(arguments: argparse.Namespace) -> int:
         from medtrain.datasets.describe import describe_dataset
         from medtrain.distributed.launch import device_type
         from medtrain.distributed.placement import usable_cores
-        from medtrain.planning.planner import describe_plan, make_plan
+        from medtrain.planning.describe import describe_plan
+        from medtrain.planning.planner import hardware_of, make_plan
         from medtrain.training.experiment import open_dataset
-        from medtrain.training.planning import hardware_of
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)

@@ -66,7 +66,8 @@ class Layers:
             elif group.startswith("hydra/"):
                 self.hydra_groups[group] = option
             elif group in COMPONENT_GROUPS:
-                self.values[group] = _group_option(group, str(option), inheritors)
+                self.values[group] = group_option(group, str(option), inheritors)
+                self.sources[group] = f"in {inheritors[-1]}"
             else:
                 hint = suggest(group, (PRESETS, *COMPONENT_GROUPS))
                 raise UserError(f"The `defaults` list in {inheritors[-1]} names no group '{group}'. {hint}")
@@ -75,8 +76,10 @@ class Layers:
         head, *rest = key.strip().split(".")
         head, key = head.lower(), key.strip()
         if head in COMPONENT_GROUPS and not rest and isinstance(value, str):
-            self.values[head] = _group_option(head, value)
+            self.values[head], self.sources[head] = group_option(head, value), source
         elif head in COMPONENT_GROUPS + NAMED_COMPONENTS:
+            if head == "model":
+                self._prepare_model_for(rest[:1] or value)
             _set_in_component(self.values, [head, *rest], value, key)
         elif key.lower() in SETTINGS:
             self._set_plain(key.lower(), value, source)
@@ -90,6 +93,14 @@ class Layers:
         elif value is not None:
             example = next(known for known in SETTINGS if known.startswith(f"{key.lower()}."))
             raise UserError(f"'{key}' is a section and takes no value ({source}). Set a key in it, such as {example}.")
+
+    def _prepare_model_for(self, arguments: Any) -> None:
+        """With no model chosen, DynUNet's arguments choose `model=planned`, as configs for that default expect."""
+        if self.sources["model"] != "the defaults" or not isinstance(arguments, list | dict):
+            return
+        if not set(arguments) <= self.values["model"].keys() - {"_target_"}:
+            self.values["model"] = group_option("model", "planned")
+        self.sources["model"] = "its arguments"
 
     def _set_plain(self, key: str, value: Any, source: str) -> None:
         rival = _RIVALS.get(key)
@@ -105,6 +116,8 @@ class Layers:
             self.values.pop(key, None)
             return
         *parents, name = key.split(".")
+        if parents == ["model"]:
+            self._prepare_model_for([name])
         node: Any = self.values
         for parent in parents:
             node = node.get(parent) if isinstance(node, dict) else None
@@ -133,7 +146,7 @@ def _set_in_component(node: Any, path: list[str], value: Any, key: str) -> None:
         node[name] = deepcopy(value)
 
 
-def _group_option(group: str, option: str, inheritors: tuple[Path, ...] = ()) -> dict[str, Any]:
+def group_option(group: str, option: str, inheritors: tuple[Path, ...] = ()) -> dict[str, Any]:
     if option in options(group):
         return deepcopy(_hydra_compose(f"{group}/{option}")[group])
     return read_yaml(_find(group, option, inheritors))

@@ -93,10 +93,13 @@ class DataConfig:
         None, "Loader processes per rank. Unset: none on a CPU, up to 12 beside a GPU.", least=0, free=True
     )
     spacing: list[float] | None = setting(None, "Voxel size to train at, in mm. Unset: planned.", above=0, length=3)
+    crop: bool | None = setting(None, "Leave out each scan's blank border. Unset: yes, unless labels lie in it.")
     normalization: str | None = setting(
         None, "How intensities are scaled. Unset: planned.", choices=("zscore", "ct", "minmax", "none")
     )
-    patch_size: list[int] | None = setting(None, "Patch edges, in voxels. Unset: planned.", least=1, length=3)
+    patch_size: list[int] | None = setting(
+        None, "Patch edges, in voxels; an edge of 1 means 2D. Unset: planned.", least=1, length=3
+    )
     foreground_share: float | None = setting(
         None, "Share of patches centred on a labelled voxel. Unset: planned.", least=0, most=1
     )
@@ -106,6 +109,7 @@ class DataConfig:
     activation: str | None = setting(
         None, "How outputs become probabilities. Unset: `sigmoid` for regions.", choices=("softmax", "sigmoid")
     )
+    postprocess: bool = setting(True, "Remove the stray parts of a mask that the training labels rule out.")
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
 
@@ -114,6 +118,12 @@ class TrainerConfig:
     max_steps: int | None = setting(None, "Optimiser steps; raising it extends a run. Unset: planned.", least=1)
     budget: str | None = setting(
         None, "A training time such as `30s`, `5m` or `8h`, in place of `max_steps`.", kind="duration"
+    )
+    pace: list[int] | None = setting(
+        None,
+        "How a budget followed the clock. A run writes it into its `config.yaml`, to be repeated.",
+        least=0,
+        free=True,
     )
     batch_size: int | None = setting(None, "Patches per optimiser step over all ranks. Unset: planned.", least=1)
     accumulation: int = setting(1, "Parts that a batch is cut into, to run one after another.", least=1)
@@ -131,7 +141,7 @@ class TrainerConfig:
         None, "Whether the loss must see all ranks' patches at once. Unset: told from its arguments."
     )
     channels_last: bool | None = setting(
-        None, "Use the faster memory layout. Unset: for MONAI's UNet, DynUNet and SegResNet."
+        None, "Use the faster memory layout. Unset: for the default network and MONAI's UNet, DynUNet and SegResNet."
     )
     compile: bool = setting(False, "Run the training step through `torch.compile`.")
     max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)

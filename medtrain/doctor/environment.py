@@ -32,7 +32,7 @@ def _shared_memory(config: Config, plan: Plan, world: World) -> Finding:
     if not _SHARED_MEMORY.is_dir():
         return Finding("ok", "shared memory", "this system sets it no size")
     patches = math.ceil(plan.batch_size / world.size) * world.ranks_on_host
-    batch_bytes = patches * (plan.in_channels + 1) * math.prod(plan.patch_size) * 4
+    batch_bytes = patches * (plan.network_channels + 1) * math.prod(plan.patch_size) * 4
     needed = batch_bytes * loader_workers(config, world) * _BATCHES_PER_WORKER
     free = min(world.gather(shutil.disk_usage(_SHARED_MEMORY).free))
     text = f"{free / _GB:.2f} GB free, {needed / _GB:.2f} GB needed by loader workers"

@@ -22,8 +22,8 @@ from medtrain.doctor.findings import Finding, show, some_of
 from medtrain.doctor.trial import HALFWAY, STEPS, Observations, Trial
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import checksum
+from medtrain.training.budget import plan_together
 from medtrain.training.experiment import open_dataset_together
-from medtrain.training.planning import plan_together
 
 # TF32 keeps three decimal digits.
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}

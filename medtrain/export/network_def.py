@@ -27,7 +27,7 @@ def require_reproducible(run: TrainedRun) -> None:
 def network_def(run: TrainedRun, trained: torch.nn.Module) -> dict[str, Any]:
     """Only for a run that `require_reproducible` has passed, because MONAI's parser evaluates what it is given."""
     model, plan = run.config.model, run.plan
-    offered = {"spatial_dims": 3, "in_channels": plan.in_channels, "out_channels": plan.out_channels}
+    offered = {"spatial_dims": 3, "in_channels": plan.network_channels, "out_channels": plan.out_channels}
     parameters = inspect.signature(locate("model", model["_target_"])).parameters
     filled = {name: value for name, value in offered.items() if name in parameters}
     definition = {"_target_": model["_target_"]} | filled | model

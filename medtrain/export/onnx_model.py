@@ -60,7 +60,15 @@ def onnx_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
 
 
 def _patches(count: int, plan: Plan) -> torch.Tensor:
-    return torch.randn(count, plan.in_channels, *plan.patch_size, generator=torch.Generator().manual_seed(count))
+    """Where the network takes any size, that differs with `count` too."""
+    size = np.array(plan.patch_size)
+    if plan.window_voxels:
+        size += (count - 1) * np.prod(plan.strides, axis=0)
+    return torch.randn(count, plan.network_channels, *size, generator=torch.Generator().manual_seed(count))
+
+
+def _free_axes(plan: Plan) -> dict[int, Any]:
+    return {0: "batch", 2: "x", 3: "y", 4: "z"} if plan.window_voxels else {0: "batch"}
 
 
 def _converted(network: torch.nn.Module, plan: Plan, target: str) -> bytes:
@@ -71,7 +79,7 @@ def _converted(network: torch.nn.Module, plan: Plan, target: str) -> bytes:
                 (_patches(_TRACED_BATCH, plan),),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=(_free_axes(plan),),
                 opset_version=OPSET,
                 dynamo=True,
             )

@@ -14,22 +14,35 @@ from medtrain.inference.windows import GAUSSIAN_SIGMA
 from medtrain.nn.layout import is_channels_last
 from medtrain.planning.grid_mapping import FLOAT_BYTES
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "preprocessing.json"
 
 STEPS = (
     "Turn the axes to the closest RAS order. Shapes and spacings here are in that order, in voxels and millimetres.",
-    "Normalise each channel. zscore: (x - mean) / std of the whole scan. minmax: scale the scan's range to 0..1. "
-    "ct: clip to low..high, then (x - mean) / std with the stored constants. none: leave it.",
-    "Resize linearly (align_corners=False) to round(shape * voxel size / spacing).",
+    "Each member's plan has the values that the next steps name.",
+    "crop: cut off the outer planes that are 0 in every channel. Then cut off those in which every channel is at its "
+    "lowest value, where that is negative, or else at 0.",
+    "Normalise each channel. zscore: (x - mean) / std of what is left. minmax: scale its range to 0..1. "
+    "ct: clip to low..high, then (x - mean) / std with the stored constants, then asinh if compress. none: leave it.",
+    "Resize linearly (align_corners=False) to round(shape * voxel size / spacing), but not along slice_axis. "
+    "antialias: get there in steps that at most halve an axis, rounding up.",
     "Place windows of patch_size. An axis of size <= patch gets one, padded with zeros, (patch - size) // 2 of them "
     "in front. Otherwise n = ceil((size - patch) / max(floor(patch * (1 - overlap)), 1)), and window i = 0..n starts "
     "at i * (size - patch) // n.",
+    "window_voxels: the network takes any edges that the product of its strides divides. Use one window, of the "
+    "smallest such edges that hold both the volume and the patch, padded as above. If that has more than "
+    "window_voxels, use several that share as many voxels as patches would.",
+    "position_axes: append a channel for each, which is (index + 0.5) / size * 2 - 1 along that axis of the resized "
+    "volume, and goes on into the padding.",
     "Average the windows' logits, weighted by a Gaussian at the window's centre whose deviation is "
     "gaussian_sigma * patch. Then apply the activation.",
     "Average the probabilities of all members, and resize them back in the same way.",
     "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
     "channel, paint its output_values entry where the probability is above 0.5.",
+    "Put the mask back into the uncropped scan, which is 0 elsewhere.",
+    "postprocessing: for each rule's value, remove 26-connected parts under smallest_ml. With most_parts, keep that "
+    "many of the largest, and others only if their bounding box is within 10 mm or one voxel of a kept part's on every "
+    "axis. An ensemble takes the most lenient of its members' rules.",
     "Turn the axes back.",
 )
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from medtrain.planning.pace import Pace
+
 ACTIVITIES = ("data", "compute", "communication", "validation", "saving", "handlers")
 
 
@@ -15,8 +17,8 @@ class Progress:
     """The same on every rank. The trainer, the loader and the handlers share one."""
 
     last_step: int
-    """It starts as the plan's `max_steps`. A handler of `STEP_ENDED` may move it, if it does so on every rank alike.
-    That handler must also store it, and set it again in its `load_state_dict`."""
+    """It starts as the plan's `max_steps`, and a time budget moves it."""
+    pace: Pace = ()
     step: int = 0
     """The last step that has ended."""
     stopped_early: bool = False
@@ -31,8 +33,14 @@ class Progress:
     def is_over(self) -> bool:
         return self.stopped_early or self.step >= self.last_step
 
+    def move_last_step(self, last_step: int) -> None:
+        """Only for a decision that all ranks share."""
+        self.last_step = last_step
+        self.pace += ((self.step, last_step),)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "stopped_early": self.stopped_early}
+        """The pace comes back through the plan, which a resume needs before any state exists."""
+        return {"step": self.step, "stopped_early": self.stopped_early, "pace": self.pace}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step = state["step"]

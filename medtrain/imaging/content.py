@@ -18,7 +18,7 @@ def content_box(voxels: np.ndarray) -> Box:
 
 
 def _box_around(voxels: np.ndarray, blank_values: np.ndarray) -> Box:
-    filled = np.zeros(voxels.shape[1:], dtype=bool)
+    filled: np.ndarray = np.zeros(voxels.shape[1:], dtype=bool)
     for channel, blank in zip(voxels, blank_values.astype(voxels.dtype), strict=True):
         filled |= channel != blank
     box = []

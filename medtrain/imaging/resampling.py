@@ -15,10 +15,14 @@ Shape = tuple[int, ...]
 """One whole number per axis, in RAS order."""
 
 
-def resampled_shape(shape: Sequence[int], spacing: Sequence[float], target: Sequence[float]) -> Shape:
+def resampled_shape(
+    shape: Sequence[int], spacing: Sequence[float], target: Sequence[float], kept_axis: int | None = None
+) -> Shape:
+    """The shape at the `target` spacing. The slices along `kept_axis` stay as they are."""
     # The inner rounding keeps a header's float32 noise from deciding a size that ends in one half.
     return tuple(
-        max(round(round(edge * size / wanted, 3)), 1) for edge, size, wanted in zip(shape, spacing, target, strict=True)
+        edge if axis == kept_axis else max(round(round(edge * size / wanted, 3)), 1)
+        for axis, (edge, size, wanted) in enumerate(zip(shape, spacing, target, strict=True))
     )
 
 
@@ -56,6 +60,15 @@ class Interpolation:
 def resize(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """An X×Y×Z float32 volume on another grid over the same box."""
     return interpolate(volume, [Interpolation.between(*edges) for edges in zip(volume.shape, shape, strict=True)])
+
+
+def resize_by_halves(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """`resize` in steps that at most halve an axis. A single step would skip voxels, and not average their noise."""
+    while True:
+        step = tuple(max(-(-edge // 2), wanted) for edge, wanted in zip(volume.shape, shape, strict=True))
+        volume = resize(volume, step)
+        if step == tuple(shape):
+            return volume
 
 
 def interpolate(volume: Any, axes: Sequence[Interpolation], first_axis: int = 0) -> Any:

@@ -16,7 +16,8 @@ import torch
 from medtrain import heartbeat
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import RunFailed, UserError
-from medtrain.inference.windows import Window, blend, cut, spans, windows_over
+from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
+from medtrain.inference.windows import Window, blend, cut, shared_voxels, spans, window_size, windows_over
 from medtrain.nn.layout import is_channels_last
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
 from medtrain.planning.plan import Plan
@@ -45,8 +46,7 @@ class Segmenter:
         self.plan, self.device = plan, torch.device(device)
         self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
         self._map_batches: MapBatches = map_batches or map
-        window_bytes = plan.out_channels * math.prod(plan.patch_size) * FLOAT_BYTES
-        self._window_batch = max(min(window_batch, BATCH_BYTES // window_bytes), 1)
+        self._window_batch = window_batch
         mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in plan.mirror_axes] if mirror else []
         self._flips = [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
         self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
@@ -59,15 +59,20 @@ class Segmenter:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
         return segment_together([self], [image], mapping)
 
+    def window_size(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return window_size(shape, self.plan, self._overlap)
+
     def probability_rows(self, image: np.ndarray, columns: slice) -> Iterator[torch.Tensor]:
         """Probabilities on the network's grid for `columns` of the second axis, a few rows at a time."""
         plan = self.plan
-        axes = [
-            spans(*edges, self._overlap, self.device) for edges in zip(image.shape[1:], plan.patch_size, strict=True)
-        ]
-        windows = windows_over(axes, columns)
-        batches = [windows[first : first + self._window_batch] for first in range(0, len(windows), self._window_batch)]
-        outputs = chain.from_iterable(map(_beating, self._map_batches(partial(self._logits, image), batches)))
+        size = self.window_size(image.shape[1:])
+        along_axes = zip(image.shape[1:], size, shared_voxels(plan, self._overlap).tolist(), strict=True)
+        windows = windows_over(
+            [spans(edge, window, shared, self.device) for edge, window, shared in along_axes], columns
+        )
+        at_once = max(min(self._window_batch, BATCH_BYTES // (plan.out_channels * math.prod(size) * FLOAT_BYTES)), 1)
+        batches = [windows[first : first + at_once] for first in range(0, len(windows), at_once)]
+        outputs = chain.from_iterable(map(_beating, self._map_batches(partial(self._logits, image, size), batches)))
         rows = rows_in_a_piece(plan.out_channels * (columns.stop - columns.start) * image.shape[3])
         for logits in blend(windows, outputs, plan.out_channels, columns, rows):
             # Checked after blending, where every rank that shares the windows sees the same values.
@@ -79,8 +84,8 @@ class Segmenter:
             yield _softmax(logits) if plan.activation == "softmax" else logits.sigmoid()
 
     @torch.no_grad()
-    def _logits(self, image: np.ndarray, windows: Sequence[Window]) -> torch.Tensor:
-        batch = cut(image, windows, self.plan.patch_size).to(self.device, memory_format=self._memory_format)
+    def _logits(self, image: np.ndarray, size: Sequence[int], windows: Sequence[Window]) -> torch.Tensor:
+        batch = cut(image, windows, size, self.plan).to(self.device, memory_format=self._memory_format)
         if not self._flips:
             return self._forward(batch)
         total = self._forward(batch.clone()).clone()
@@ -89,7 +94,7 @@ class Segmenter:
         return total.div_(len(self._flips) + 1)
 
     def _forward(self, batch: torch.Tensor) -> torch.Tensor:
-        expected = (len(batch), self.plan.out_channels, *self.plan.patch_size)
+        expected = (len(batch), self.plan.out_channels, *batch.shape[2:])
         with torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
             output = self._network(batch)
         heartbeat.beat()
@@ -115,19 +120,24 @@ def segment_together(
     That mean is also written to `probabilities`, which may be a file mapped into memory.
     """
     plan, grid = segmenters[0].plan, mapping.shape
-    slab_values = len(segmenters) * plan.out_channels * min(plan.patch_size[0], grid[0]) * math.prod(grid[1:])
+    slab_rows = sum(min(each.window_size(grid)[0], grid[0]) for each in segmenters)
+    slab_values = plan.out_channels * slab_rows * math.prod(grid[1:])
     strips = math.ceil(slab_values * FLOAT_BYTES / segmenters[0].slab_bytes)
 
     def mean_probabilities(columns: slice) -> Iterator[torch.Tensor]:
         streams = [each.probability_rows(image, columns) for each, image in zip(segmenters, images, strict=True)]
-        return map(_mean, zip(*streams, strict=True))
+        return _mean_rows(streams)
 
-    mask = np.empty(mapping.scan_shape, dtype=plan.labels.mask_dtype)
+    mask = np.zeros(mapping.scan_shape, dtype=plan.labels.mask_dtype)
+    if probabilities is not None and mapping.crop_shape != mapping.scan_shape:
+        probabilities[0], probabilities[1:] = plan.activation == "softmax", 0
     for place, piece in mapping.probabilities_back(mean_probabilities, strips):
-        mask[place] = _decoded(piece, plan)
+        mask[mapping.crop][place] = _decoded(piece, plan)
         if probabilities is not None:
-            probabilities[:, *place] = piece.cpu().numpy()
+            probabilities[:, *mapping.crop][:, *place] = piece.cpu().numpy()
         heartbeat.beat()
+    rules = most_lenient([each.plan.postprocessing for each in segmenters])
+    remove_stray_parts(mask, plan.labels, rules, mapping.scan_spacing)
     return mask
 
 
@@ -143,8 +153,17 @@ def _softmax(logits: torch.Tensor) -> torch.Tensor:
     return logits.softmax(0) if logits.stride(0) > 1 else logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
 
 
-def _mean(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-    return pieces[0] if len(pieces) == 1 else sum(pieces[1:], start=pieces[0]) / len(pieces)
+def _mean_rows(streams: Sequence[Iterator[torch.Tensor]]) -> Iterator[torch.Tensor]:
+    """The mean of streams of the same rows, which may come in pieces of different lengths."""
+    pieces: list[Any] = [next(stream) for stream in streams]
+    while pieces[0] is not None:
+        rows = min(piece.shape[1] for piece in pieces)
+        first, *others = (piece[:, :rows] for piece in pieces)
+        yield sum(others, start=first) / len(pieces) if others else first
+        pieces = [
+            piece[:, rows:] if piece.shape[1] > rows else next(stream, None)
+            for piece, stream in zip(pieces, streams, strict=True)
+        ]
 
 
 def _beating(batch: torch.Tensor) -> torch.Tensor:

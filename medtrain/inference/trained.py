@@ -26,7 +26,7 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("validation", "overlap"): (int, float),
     ("validation", "window_batch"): int,
 }
-_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "patch_size")
+_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "crop", "slice_axis", "antialias")
 
 
 @dataclass(frozen=True)

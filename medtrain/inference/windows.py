@@ -8,6 +8,9 @@ from itertools import product
 import numpy as np
 import torch
 
+from medtrain.planning.plan import Plan
+from medtrain.planning.position import position_channels
+
 GAUSSIAN_SIGMA = 1 / 8
 """Of the patch's edge."""
 CHANNELS_LAST_FROM = 16
@@ -41,12 +44,12 @@ class Span:
 Window = tuple[Span, Span, Span]
 
 
-def spans(size: int, patch: int, overlap: float, device: torch.device) -> list[Span]:
-    """The fewest evenly spread windows that cover an axis with at least `overlap` between neighbours."""
+def spans(size: int, patch: int, shared: int, device: torch.device) -> list[Span]:
+    """The fewest evenly spread windows over an axis, where neighbours have at least `shared` voxels in common."""
     if size <= patch:
         margin = (patch - size) // 2
         return [Span(slice(0, size), slice(margin, margin + size), torch.ones(size, device=device))]
-    gaps = math.ceil((size - patch) / max(int(patch * (1 - overlap)), 1))
+    gaps = math.ceil((size - patch) / (patch - shared))
     extents = [slice(start, start + patch) for start in (gap * (size - patch) // gaps for gap in range(gaps + 1))]
     gaussian = np.exp(-0.5 * ((np.arange(patch) - (patch - 1) / 2) / (GAUSSIAN_SIGMA * patch)) ** 2)
     # A Gaussian is a product over the axes, so normalising each axis saves a whole volume of weight sums.
@@ -59,16 +62,42 @@ def spans(size: int, patch: int, overlap: float, device: torch.device) -> list[S
     ]
 
 
+def window_size(shape: Sequence[int], plan: Plan, overlap: float) -> tuple[int, ...]:
+    """The patch, or for a network that takes any size, as few windows as `plan` has room for.
+
+    Neighbours share `overlap` of a patch's edge, whatever their size, since that is the context they need.
+    """
+    if plan.window_voxels is None:
+        return plan.patch_size
+    patch, multiple = np.array(plan.patch_size), np.prod(plan.strides, axis=0)
+    counts = np.ones(3, dtype=int)
+    while True:
+        edges = (shape + (counts - 1) * shared_voxels(plan, overlap)) / counts
+        window = np.maximum(np.ceil(edges / multiple).astype(int) * multiple, patch)
+        if window.prod() <= plan.window_voxels or (window == patch).all():
+            return tuple(window.tolist())
+        # Cutting between the slices of a 2D network costs nothing.
+        is_sliced = plan.slice_axis is not None and window[plan.slice_axis] > 1
+        counts[plan.slice_axis if is_sliced else (window / patch).argmax()] += 1
+
+
+def shared_voxels(plan: Plan, overlap: float) -> np.ndarray:
+    """Per axis, the least that two neighbouring windows have in common."""
+    return np.array([edge - max(int(edge * (1 - overlap)), 1) for edge in plan.patch_size])
+
+
 def windows_over(axes: Sequence[Sequence[Span]], columns: slice) -> list[Window]:
     """The windows that reach `columns` of the second axis, row by row."""
     return list(product(axes[0], [span for span in axes[1] if span.meets(columns)], axes[2]))
 
 
-def cut(image: np.ndarray, windows: Sequence[Window], patch: Sequence[int]) -> torch.Tensor:
-    """A batch of fresh copies, padded with zeros."""
-    batch = np.zeros((len(windows), len(image), *patch), dtype=np.float32)
+def cut(image: np.ndarray, windows: Sequence[Window], size: Sequence[int], plan: Plan) -> torch.Tensor:
+    """A batch of fresh copies, padded with zeros, with the plan's position channels."""
+    batch = np.zeros((len(windows), len(image) + len(plan.position_axes), *size), dtype=np.float32)
     for sample, (x, y, z) in zip(batch, windows, strict=True):
-        sample[:, x.in_patch, y.in_patch, z.in_patch] = image[:, x.in_volume, y.in_volume, z.in_volume]
+        sample[: len(image), x.in_patch, y.in_patch, z.in_patch] = image[:, x.in_volume, y.in_volume, z.in_volume]
+        corner = [span.in_volume.start - span.in_patch.start for span in (x, y, z)]
+        sample[len(image) :] = position_channels(corner, size, image.shape[1:], plan.position_axes)
     return torch.from_numpy(batch)
 
 

@@ -11,7 +11,10 @@ from medtrain.distributed.whole_batch import sum_over_ranks, whole_batch
 IGNORED = -1
 """The value of an ignored voxel in a target."""
 _CERTAIN = 30.0
+_MANY_CLASSES = 8
 _SPACE = (2, 3, 4)
+_DICE_FLOOR = 0.05
+"""Added under the logarithm, so that a sliver of a label at a patch's edge cannot take over the gradient."""
 
 
 class DiceCrossEntropy(nn.Module):
@@ -19,6 +22,9 @@ class DiceCrossEntropy(nn.Module):
 
     MONAI's `DiceCELoss` takes a softmax across sigmoid channels, which is wrong for regions that overlap. With
     `batch`, Dice is taken over all ranks' patches together, and only its sums travel.
+
+    With `logarithmic`, the Dice term is `-log(Dice)` over the labels that occur, and not `1 - Dice` over all. A label
+    that the network still misses then pulls as hard as any other, where plain Dice has next to no gradient for it.
     """
 
     def __init__(
@@ -28,15 +34,31 @@ class DiceCrossEntropy(nn.Module):
         dice_weight: float = 1.0,
         cross_entropy_weight: float = 1.0,
         smooth: float = 1e-5,
+        logarithmic: bool = False,
     ) -> None:
         super().__init__()
         if activation not in ("softmax", "sigmoid"):
             raise ValueError(f"activation must be softmax or sigmoid, but is {activation!r}")
         self.activation, self.pools_batch, self.smooth = activation, batch, smooth
         self.dice_weight, self.cross_entropy_weight = dice_weight, cross_entropy_weight
+        self.logarithmic = logarithmic
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        # Sums over space are several times faster when each channel lies in one piece.
+        # Many classes are done a voxel at a time, with no one-hot target; few are faster a channel at a time.
+        is_lean = self.logarithmic and self.activation == "softmax" and logits.shape[1] >= _MANY_CLASSES
+        cross_entropy, sums = _sums_by_voxel(logits, target) if is_lean else self._sums_by_channel(logits, target)
+        overlap, sizes, labelled = sum_over_ranks(sums.sum(1, keepdim=True)) if self.pools_batch else sums
+        dice = (2 * overlap + self.smooth) / (sizes + self.smooth)
+        if self.logarithmic:
+            occurs = labelled > 0
+            errors = -((dice + _DICE_FLOOR) / (1 + _DICE_FLOOR)).log() * occurs
+            dice_loss = (errors.sum(1) / occurs.sum(1).clamp(min=1)).mean()
+        else:
+            dice_loss = 1 - dice.mean()
+        return self.dice_weight * dice_loss + self.cross_entropy_weight * cross_entropy
+
+    def _sums_by_channel(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The cross-entropy, and per sample and label: the overlap, both sizes together, and the target's size."""
         logits = logits.contiguous()
         if self.activation == "softmax":
             classes = torch.arange(logits.shape[1], device=logits.device).view(1, -1, 1, 1, 1)
@@ -45,10 +67,21 @@ class DiceCrossEntropy(nn.Module):
             probability, target = log_probability[:, 1:].exp(), target[:, 1:]
         else:
             cross_entropy, probability = binary_cross_entropy_with_logits(logits, target), logits.sigmoid()
-        sums = torch.stack([(probability * target).sum(_SPACE), probability.sum(_SPACE) + target.sum(_SPACE)])
-        overlap, sizes = sum_over_ranks(sums.sum(1)) if self.pools_batch else sums
-        dice = (2 * overlap + self.smooth) / (sizes + self.smooth)
-        return self.dice_weight * (1 - dice.mean()) + self.cross_entropy_weight * cross_entropy
+        labelled = target.sum(_SPACE)
+        sums = [(probability * target).sum(_SPACE), probability.sum(_SPACE) + labelled, labelled]
+        return cross_entropy, torch.stack(sums)
+
+
+def _sums_by_voxel(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `_sums_by_channel` gives under softmax, from a single array of the logits' size."""
+    probability = logits.movedim(1, -1).flatten(2, 3).softmax(-1)
+    classes = target[:, 0].flatten(2).long()
+    own = probability.gather(-1, classes[..., None])[..., 0]
+    # A plane at a time, so that no float32 sum grows long enough to lose its accuracy.
+    zeros = own.new_zeros(*own.shape[:2], logits.shape[1])
+    overlap, labelled = (zeros.scatter_add(2, classes, values).sum(1) for values in (own, torch.ones_like(own)))
+    sums = torch.stack([overlap, probability.sum((1, 2)) + labelled, labelled])
+    return -own.clamp(min=1e-30).log().mean(), sums[..., 1:]
 
 
 def needs_whole_batch(loss: Callable) -> bool:

@@ -15,6 +15,7 @@ from medtrain.errors import UserError
 from medtrain.nn.cpu_kernels import use_cpu_kernels
 from medtrain.nn.gpu_kernels import use_gpu_kernels
 from medtrain.nn.layout import make_channels_last
+from medtrain.nn.unet import PlannedUNet
 from medtrain.planning.plan import Plan
 from medtrain.runs.weights import read_weights
 
@@ -24,12 +25,12 @@ _LISTED_TENSORS = 20
 def build_network(
     component: Component, plan: Plan, device: torch.device, channels_last: bool | None = None
 ) -> nn.Module:
-    offered = {"spatial_dims": 3, "in_channels": plan.in_channels, "out_channels": plan.out_channels}
+    offered = {"spatial_dims": 3, "in_channels": plan.network_channels, "out_channels": plan.out_channels}
     network = instantiate("model", component, offered=offered)
     if not isinstance(network, nn.Module):
         raise UserError(f"model._target_ gave a {type(network).__name__}, but must give a torch.nn.Module.")
     # A network that calls `view` breaks in this layout, so only known ones get it unasked.
-    if type(network) in (UNet, DynUNet, SegResNet) if channels_last is None else channels_last:
+    if type(network) in (PlannedUNet, UNet, DynUNet, SegResNet) if channels_last is None else channels_last:
         make_channels_last(network)
         (use_gpu_kernels if device.type == "cuda" else use_cpu_kernels)(network)
     return network.to(device)
@@ -60,7 +61,7 @@ def check_fit(network: nn.Module, component: Component, plan: Plan, device: torc
 def _output_shape(network: nn.Module, plan: Plan, patch: Sequence[int], device: torch.device) -> tuple[int, ...]:
     network.eval()
     with torch.no_grad():
-        output = network(torch.zeros(1, plan.in_channels, *patch, device=device))
+        output = network(torch.zeros(1, plan.network_channels, *patch, device=device))
     return tuple(getattr(output[0] if isinstance(output, list | tuple) else output, "shape", ()))
 
 

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.imaging.resampling import resize
 from medtrain.planning.mirroring import mirror_chances
-from medtrain.planning.planner import THICK_SLICE_RATIO
+from medtrain.planning.resolution import THICK_SLICE_RATIO
 
 _WARP_CHANCE = 0.5
 
@@ -41,7 +41,7 @@ class Augment:
             return sample
         # The sampler has seeded the global generator for this patch.
         random = np.random.default_rng(np.random.randint(2**32, dtype=np.uint32))
-        matrix = self._warp(random, np.array(sample["source"].spacing))
+        matrix = self._warp(random, np.array(sample["source"].spacing), sample["source"].slice_axis)
         image, label = sample["image"], sample["label"]
         if matrix is not None:
             image, label = sample["source"].holding(image, label).cut_warped(matrix)
@@ -53,15 +53,17 @@ class Augment:
     def _happens(self, chance: float, random: np.random.Generator) -> bool:
         return random.random() < chance * self.strength
 
-    def _warp(self, random: np.random.Generator, spacing: np.ndarray) -> np.ndarray | None:
+    def _warp(self, random: np.random.Generator, spacing: np.ndarray, slice_axis: int | None) -> np.ndarray | None:
         if random.random() >= _WARP_CHANCE:
             return None
         angles = random.uniform(-self.degrees, self.degrees, 3) * self.strength
         scales = np.full(3, self.zoom ** (random.uniform(-1, 1) * self.strength))
-        if spacing.max() >= THICK_SLICE_RATIO * spacing.min():
+        if slice_axis is None and spacing.max() >= THICK_SLICE_RATIO * spacing.min():
+            slice_axis = int(spacing.argmax())
+        if slice_axis is not None:
             # Between thick slices there is nothing to interpolate, so the warp stays in their plane.
-            angles *= np.arange(3) == spacing.argmax()
-            scales[spacing.argmax()] = 1
+            angles *= np.arange(3) == slice_axis
+            scales[slice_axis] = 1
         return Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * scales
 
     def _vary_intensity(self, channel: np.ndarray, random: np.random.Generator) -> np.ndarray:

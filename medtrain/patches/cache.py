@@ -64,11 +64,12 @@ class CaseCache:
             "format": FORMAT,
             "affine": options.affine,
             "spacing": plan.spacing,
+            "grid": [plan.crop, plan.slice_axis, plan.antialias],
             "normalization": [channel.to_json() for channel in plan.normalization],
             "values": plan.labels.values,
             "ignore": plan.labels.ignore,
         }
-        self._entries = {}
+        self._entries, self._stats = {}, dataset.stats
         for name, stats in dataset.stats.items():
             key = hashlib.sha256(json.dumps([stats.digest, settings]).encode()).hexdigest()[:32]
             self._entries[name] = root / "cases" / key[:2] / f"{key}.case"
@@ -84,6 +85,9 @@ class CaseCache:
         finally:
             pool.shutdown(cancel_futures=True)
             _mapped.cache_clear()
+
+    def has_foreground(self, name: str) -> bool:
+        return not self._stats[name].label_voxels.keys().isdisjoint(self._plan.labels.values[1:])
 
     def open(self, name: str) -> CachedCase:
         try:

@@ -13,7 +13,7 @@ import numpy as np
 from medtrain.files import PARTIAL_SUFFIX, atomic_write
 from medtrain.planning.grid_mapping import GridMapping
 
-FORMAT = 2
+FORMAT = 3
 _CHECKSUM, _HEADER_LENGTH = struct.Struct("<I"), struct.Struct("<I")
 _HEADER_START = _CHECKSUM.size + _HEADER_LENGTH.size
 _ALIGNMENT = 64

@@ -1,7 +1,7 @@
 """Cutting a patch out of a cached case, straight or under a rotation and zoom."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,7 @@ class PatchSource:
     corner: np.ndarray
     size: Sequence[int]
     spacing: Sequence[float]
+    slice_axis: int | None = None
 
     def cut(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The image (C×X×Y×Z) and the class indices (1×X×Y×Z), as float32 copies."""
@@ -28,7 +29,7 @@ class PatchSource:
         image, label = np.asarray(image), np.asarray(label)
         if all(map(np.array_equal, (image, label), self.cut())):
             return self
-        return PatchSource(image, label[0], np.zeros(3, dtype=int), label.shape[1:], self.spacing)
+        return replace(self, image=image, label=label[0], corner=np.zeros(3, dtype=int), size=label.shape[1:])
 
     def cut_warped(self, matrix: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The patch with `matrix` applied to its axes, about its centre and in millimetres.

@@ -16,6 +16,10 @@ from medtrain.patches.cache_entry import CachedCase
 from medtrain.patches.patch import PatchSource
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
+from medtrain.planning.position import position_channels
+
+_POSITION_NOISE = 0.01
+"""Of the scan's extent."""
 
 
 @lru_cache(maxsize=4)
@@ -30,6 +34,7 @@ class PatchSampler(Dataset):
         self, cache: CaseCache, names: Sequence[str], plan: Plan, transform: Callable, seed: int, slots: Sequence[int]
     ) -> None:
         self._cache, self._names, self._plan = cache, sorted(names), plan
+        self._labelled = [name for name in self._names if cache.has_foreground(name)]
         self._transform, self._seed, self._slots = transform, seed, list(slots)
 
     def __getitem__(self, step: int) -> dict[str, Any]:
@@ -42,14 +47,15 @@ class PatchSampler(Dataset):
         position = (step - 1) * plan.batch_size + slot
         sweep, index = divmod(position, len(self._names))
         name = self._names[_case_order(self._seed, len(self._names), sweep)[index]]
-        case = self._cache.open(name)
         random = generator(self._seed, Purpose.PATCH, step, slot)
         # Counted out and not drawn, so that every batch is balanced.
-        on_foreground = math.floor((position + 1) * plan.foreground_share) > math.floor(
-            position * plan.foreground_share
-        )
-        corner = _corner(case, plan.patch_size, on_foreground, random)
-        source = PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing)
+        share = plan.foreground_share
+        on_foreground = math.floor((position + 1) * share) > math.floor(position * share)
+        if on_foreground and plan.foreground_from_labelled and self._labelled and name not in self._labelled:
+            name = self._labelled[random.integers(len(self._labelled))]
+        case = self._cache.open(name)
+        corner = _corner(case, plan, on_foreground, random)
+        source = PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis)
         image, label = source.cut()
 
         seed_globals(random)
@@ -57,20 +63,32 @@ class PatchSampler(Dataset):
             self._transform.set_random_state(seed=int(random.integers(2**32)))
         sample = self._transform({"image": image, "label": label, "case": name, "source": source})
         heartbeat.beat()
-        return name, *_plain_tensors(sample)
+        image, label = _plain_tensors(sample)
+        if plan.position_axes:
+            # A little off, so that the network does not lean on how exactly the scans are framed.
+            shifted = corner + random.normal(0, _POSITION_NOISE, 3) * case.label.shape
+            positions = position_channels(shifted.tolist(), plan.patch_size, case.label.shape, plan.position_axes)
+            image = torch.cat([image, torch.from_numpy(positions)])
+        return name, image, label
 
 
-def _corner(case: CachedCase, patch: Sequence[int], on_foreground: bool, random: np.random.Generator) -> np.ndarray:
-    spare = np.subtract(case.label.shape, patch)
+def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random.Generator) -> np.ndarray:
+    patch = np.array(plan.patch_size)
+    spare = case.label.shape - patch
     lowest, highest = np.minimum(spare, 0), np.maximum(spare, 0)
-    anywhere = random.integers(lowest, highest, endpoint=True)
-    if not on_foreground or not case.foreground:
-        return anywhere
-    # First a class and then one of its voxels, so that small structures are seen as often as large ones.
-    classes = sorted(case.foreground)
-    voxels = case.foreground[classes[random.integers(len(classes))]]
-    centre = voxels[random.integers(len(voxels))].astype(np.int64)
-    return np.clip(centre - np.floor_divide(patch, 2), lowest, highest)
+    corner = random.integers(lowest, highest, endpoint=True)
+    if on_foreground and case.foreground:
+        # First a class and then one of its voxels, so that small structures are seen as often as large ones.
+        classes = sorted(case.foreground)
+        voxels = case.foreground[classes[random.integers(len(classes))]]
+        corner = voxels[random.integers(len(voxels))].astype(np.int64) - patch // 2
+        if plan.foreground_jitter:
+            # Or the network would learn that labels lie in the middle of a window.
+            corner += np.round(random.uniform(-1, 1, 3) * plan.foreground_jitter * patch).astype(int)
+    elif plan.foreground_jitter:
+        # By its centre: a corner drawn evenly would hardly ever show the scan's edges, and errors there would stay.
+        corner = random.integers(0, case.label.shape) - patch // 2
+    return np.clip(corner, lowest, highest)
 
 
 def _plain_tensors(sample: Any) -> tuple[torch.Tensor, torch.Tensor]:

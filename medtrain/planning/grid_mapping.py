@@ -11,8 +11,17 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from medtrain.imaging.content import content_box
 from medtrain.imaging.grid import Box
-from medtrain.imaging.resampling import Interpolation, Shape, interpolate, resampled_shape, resize, resize_classes
+from medtrain.imaging.resampling import (
+    Interpolation,
+    Shape,
+    interpolate,
+    resampled_shape,
+    resize,
+    resize_by_halves,
+    resize_classes,
+)
 from medtrain.planning.plan import Plan
 
 PIECE_BYTES = 2**24
@@ -25,27 +34,41 @@ ProbabilityRows = Callable[[slice], Iterable[torch.Tensor]]
 @dataclass(frozen=True)
 class GridMapping:
     scan_shape: Shape
+    scan_spacing: tuple[float, ...]
+    crop_start: Shape
+    crop_shape: Shape
+    """The part of the scan that the network sees. All else is background."""
     shape: Shape
-    """Of the network's grid."""
+    """Of the network's grid, which covers that part."""
 
     @classmethod
     def of(cls, voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> "GridMapping":
         """For a scan's C×X×Y×Z `voxels`, which are `spacing` millimetres apart."""
-        return cls(voxels.shape[1:], resampled_shape(voxels.shape[1:], spacing, plan.spacing))
+        box = content_box(voxels) if plan.crop else tuple(slice(0, edge) for edge in voxels.shape[1:])
+        start, cropped = tuple(edge.start for edge in box), tuple(edge.stop - edge.start for edge in box)
+        shape = resampled_shape(cropped, spacing, plan.spacing, kept_axis=plan.slice_axis)
+        return cls(voxels.shape[1:], tuple(spacing), start, cropped, shape)
 
-    def image_forward(self, channel: np.ndarray) -> np.ndarray:
-        return resize(channel, self.shape)
+    @property
+    def crop(self) -> Box:
+        return tuple(slice(start, start + edge) for start, edge in zip(self.crop_start, self.crop_shape, strict=True))
+
+    def image_forward(
+        self, channel: np.ndarray, normalize: Callable[[np.ndarray], np.ndarray], antialias: bool
+    ) -> np.ndarray:
+        """Normalising comes after the crop, so that a blank border cannot change it."""
+        return (resize_by_halves if antialias else resize)(normalize(channel[self.crop]), self.shape)
 
     def classes_forward(self, classes: np.ndarray) -> np.ndarray:
-        return resize_classes(classes, self.shape)
+        return resize_classes(classes[self.crop], self.shape)
 
     def probabilities_back(self, rows_of: ProbabilityRows, strips: int = 1) -> Iterator[tuple[Box, torch.Tensor]]:
-        """Probabilities on the scan's grid, in small pieces, each with its place in the scan.
+        """Probabilities on the scan's grid, in small pieces, each with its place within the `crop`.
 
         A value for every class and voxel may not fit in memory, so the volume streams through, in `strips` strips.
         """
-        x, y, z = (Interpolation.between(*edges) for edges in zip(self.shape, self.scan_shape, strict=True))
-        width = self.scan_shape[1]
+        x, y, z = (Interpolation.between(*edges) for edges in zip(self.shape, self.crop_shape, strict=True))
+        width = self.crop_shape[1]
         strips = min(strips, width)
         for start, stop in pairwise(strip * width // strips for strip in range(strips + 1)):
             strip = slice(start, stop)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format, write_text
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import PartRule
 from medtrain.imaging.resampling import Shape
+from medtrain.planning.pace import Pace
 
-FORMAT = 1
+FORMAT = 2
 SCHEMES = ("zscore", "ct", "minmax", "none")
 ACTIVATIONS = ("softmax", "sigmoid")
 
@@ -27,9 +29,17 @@ class Normalization:
     high: float = 0.0
     mean: float = 0.0
     std: float = 1.0
+    compress: bool = False
+    """Whether `ct` then applies asinh, which keeps the contrast near `mean` and still tells air from fat from bone."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) if self.scheme == "ct" else {"scheme": self.scheme}
+
+    def display_window(self) -> tuple[float, float] | None:
+        """The intensities to show from black to white, if they are the same for every scan."""
+        if self.scheme != "ct":
+            return None
+        return (self.mean - 3 * self.std, self.mean + 3 * self.std) if self.compress else (self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Plan:
     batch_size: int
     features: tuple[int, ...]
     strides: tuple[Shape, ...]
-    """One per level of the network. The first is (1, 1, 1), as DynUNet expects."""
+    """One per level of the network. Only for the planned U-Net may the first be other than (1, 1, 1)."""
     kernels: tuple[Shape, ...]
     foreground_share: float
     mirror_axes: tuple[str, ...]
@@ -63,38 +73,83 @@ class Plan:
     learning_rate: float = 0.008
     deep_supervision: bool = False
 
+    crop: bool = False
+    """Whether a scan's blank border is left out."""
+    antialias: bool = False
+    slice_axis: int | None = None
+    """For a 2D network: the axis whose slices are not resampled, and are segmented one by one."""
+    position_axes: tuple[str, ...] = ()
+    """The network gets a further input channel with each voxel's position along each of these."""
+
+    planned_unet: bool = False
+    """Whether the network is `medtrain.PlannedUNet`, which `depths` and `norm` are for."""
+    depths: tuple[int, ...] = ()
+    norm: str = "instance"
+    batch_dice: bool = False
+    logarithmic_dice: bool = False
+
+    foreground_jitter: float = 0.0
+    """How far a patch's centre may lie from its labelled voxel, as a share of the patch's edge."""
+    foreground_from_labelled: bool = False
+    """Whether a patch that should be on a label comes from another case when its own has none."""
+
+    window_voxels: int | None = None
+    """The largest window of inference, for a network that does not care about its input's size. `None`: the patch."""
+    postprocessing: tuple[PartRule, ...] = ()
+
+    pace: Pace = ()
+    reasons: dict[str, str] = field(default_factory=dict, compare=False)
+    """Why the planner chose as it did, by topic."""
+
     @property
     def in_channels(self) -> int:
         return len(self.channel_names)
 
     @property
+    def network_channels(self) -> int:
+        return self.in_channels + len(self.position_axes)
+
+    @property
     def out_channels(self) -> int:
         return self.labels.channels(self.activation)
 
+    @property
+    def schedule_steps(self) -> int:
+        """The steps that the learning-rate schedule is laid out over. A budget stretches it as the clock demands."""
+        return self.pace[0][1] if self.pace else self.max_steps
+
+    def at_pace(self, pace: Pace) -> "Plan":
+        return replace(self, pace=pace, max_steps=pace[-1][1]) if pace else self
+
     def to_json(self) -> dict[str, Any]:
-        stored = {field.name: _nested(list, getattr(self, field.name)) for field in fields(self)}
+        stored = {entry.name: _nested(list, getattr(self, entry.name)) for entry in fields(self)}
         stored["labels"] = self.labels.to_json()
         stored["normalization"] = [channel.to_json() for channel in self.normalization]
+        stored["postprocessing"] = [asdict(rule) for rule in self.postprocessing]
         return {"format": FORMAT, **stored}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        names = [field.name for field in fields(cls) if field.name in stored or field.default is MISSING]
+        names = [entry.name for entry in fields(cls) if entry.name in stored or _is_required(entry)]
         values = _implied_by_format_1(stored) | {name: _nested(tuple, stored[name]) for name in names}
         values["labels"] = LabelSet.from_json(stored["labels"])
         values["normalization"] = tuple(Normalization(**channel) for channel in stored["normalization"])
+        values["postprocessing"] = tuple(PartRule(**rule) for rule in stored.get("postprocessing", ()))
         return cls(**values)
 
     def variables(self) -> dict[str, Any]:
         """What `${plan.NAME}` stands for in a component."""
         stored = self.to_json()
+        deep_heads = min(len(self.strides) - 2, 3)
         return stored | {
+            "max_steps": self.schedule_steps,
             "in_channels": self.in_channels,
             "out_channels": self.out_channels,
             "softmax": self.activation == "softmax",
             "sigmoid": self.activation == "sigmoid",
             "downsampling": stored["strides"][1:],
-            "deep_heads": min(len(self.strides) - 2, 3),
+            "deep_heads": deep_heads,
+            "extra_heads": deep_heads if self.deep_supervision else 0,
         }
 
     def save(self, path: Path) -> None:
@@ -126,10 +181,22 @@ class Plan:
             "patch_size": len(self.patch_size) == 3
             and all(isinstance(edge, int) and edge > 0 for edge in self.patch_size),
             "mirror_axes": set(self.mirror_axes) <= set(ANATOMICAL_AXES),
+            "position_axes": set(self.position_axes) <= set(ANATOMICAL_AXES),
+            "slice_axis": self.slice_axis in (None, 0, 1, 2),
+            "crop": isinstance(self.crop, bool),
+            "window_voxels": self.window_voxels is None or self.window_voxels > 0,
+            "postprocessing": all(
+                rule.smallest_ml >= 0 and (rule.most_parts is None or rule.most_parts > 0)
+                for rule in self.postprocessing
+            ),
         }
         for name, is_usable in usable.items():
             if not is_usable:
                 raise ValueError(f"'{name}' has a value that no plan can have")
+
+
+def _is_required(entry: Field) -> bool:
+    return entry.default is MISSING and entry.default_factory is MISSING
 
 
 def _implied_by_format_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -2,34 +2,40 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
+import psutil
+import torch
 
-from medtrain import console
+from medtrain.config.compose import plan_references
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import CaseStats, Dataset, Split
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.resampling import resampled_shape
-from medtrain.planning.mirroring import checked_mirror_axes, mirror_chances, safe_mirror_axes, words
-from medtrain.planning.plan import Normalization, Plan
-from medtrain.planning.topology import fit_patch, kernels_for, strides_for
-from medtrain.text import by
+from medtrain.imaging.resampling import Shape
+from medtrain.planning.intensities import plan_normalization
+from medtrain.planning.mirroring import checked_mirror_axes, safe_mirror_axes
+from medtrain.planning.pace import from_setting
+from medtrain.planning.parts import part_rules
+from medtrain.planning.plan import Plan
+from medtrain.planning.position import telling_axes
+from medtrain.planning.recipes import Recipe, recipe_without_budget
+from medtrain.planning.resolution import Resolution, plan_resolution
+from medtrain.planning.topology import fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
 
 T = TypeVar("T")
 
-THICK_SLICE_RATIO = 3
-CT_WORDS = {"ct", "cta", "ctv", "ncct", "cect", "ldct"}
-OTHER_MODALITY_WORDS = {"mr", "mri", "t", "flair", "adc", "dwi", "swi", "phase", "pet", "suv"}
-"""`t` is the word in T1 and T2."""
-AIR_HOUNSFIELD, DENSE_TISSUE_HOUNSFIELD, LOWEST_PADDING_HOUNSFIELD = -900, 100, -8192
+PLANNED_UNET = "medtrain.PlannedUNet"
 RARE_FOREGROUND = 1e-3
 SMALLEST_BATCH = 2
 WIDE_NETWORK = 32
 RATE_TIMES_WIDTH = 0.064
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
+LABELS_THAT_CROWD = 4
+"""With this many labels, plain Dice lets the small ones go unlearned for long."""
+WINDOW_VOXELS, WINDOW_LOGITS = 2**21, 2**26
 
 
 @dataclass(frozen=True)
@@ -40,114 +46,133 @@ class Hardware:
     """One device's total memory. Free memory would make the plan depend on the moment."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The scale of a run on one kind of device."""
-
-    features: tuple[int, ...]
-    """Per level; a small patch uses only the first few."""
-    patch_voxels: int
-    patch_covers_volume: bool
-    largest_batch: int
-    steps: int
-    steps_per_epoch: int | None
-    """`None` is one patch per training case."""
-    validations: int
-    fully_augmented_from_steps: float
+def hardware_of(device: torch.device) -> Hardware:
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    return Hardware(device.type, memory)
 
 
-CPU_RECIPE = Recipe(
-    features=(8, 16, 32, 64, 128),
-    patch_voxels=64**3,
-    patch_covers_volume=False,
-    largest_batch=2,
-    steps=1000,
-    steps_per_epoch=None,
-    validations=4,
-    fully_augmented_from_steps=math.inf,
-)
-GPU_RECIPE = Recipe(
-    features=(32, 64, 128, 256, 320, 320),
-    patch_voxels=128**3,
-    patch_covers_volume=True,
-    largest_batch=8,
-    steps=50_000,
-    steps_per_epoch=250,
-    validations=20,
-    fully_augmented_from_steps=10_000,
-)
+def uses_planned_unet(config: Config) -> bool:
+    return config.model.get("_target_") == PLANNED_UNET
 
 
 def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware, recipe: Recipe | None = None) -> Plan:
+    """`recipe` is the scale that a time budget has chosen."""
     data, trainer, labels = config.data, config.trainer, dataset.labels
     cases = [dataset.stats[name] for name in sorted(split.train)]
     if not cases:
         raise UserError("The split leaves no case to train on. Add cases, or choose another data.fold.")
-    recipe = recipe or (CPU_RECIPE if hardware.device == "cpu" else GPU_RECIPE)
+    planned_unet = uses_planned_unet(config)
+    recipe = recipe or recipe_without_budget(hardware.device, planned_unet, trainer.max_steps)
+    if planned_unet and (widths := _model_argument(config, "widths")):
+        recipe = replace(recipe, features=tuple(widths))
     activation = _activation(data.activation, labels)
-    spacing = tuple(map(float, data.spacing or _target_spacing(cases)))
-    shapes = np.array([resampled_shape(case.shape, case.spacing, spacing) for case in cases], dtype=float)
-    dataset_voxels = shapes.prod(axis=1).sum()
 
-    room = _voxels_that_fit(hardware, recipe, labels.channels(activation), trainer.precision)
+    resolution = plan_resolution(cases, labels.values[1:], data, recipe, planned_unet)
+    shapes = np.array([resolution.shape_of(case) for case in cases], dtype=float)
+    typical_shape = np.ceil(np.median(shapes, axis=0)).astype(int).tolist()
+    room = _voxels_that_fit(hardware, recipe, planned_unet, labels.channels(activation), trainer.precision)
     # A larger batch than the recipe's largest is taken to be meant for several devices.
     patches_at_once = min(trainer.batch_size or SMALLEST_BATCH, recipe.largest_batch)
-    patch = tuple(
-        data.patch_size
-        or fit_patch(
-            np.ceil(np.median(shapes, axis=0)).astype(int).tolist(),
-            spacing,
-            voxels=min(recipe.patch_voxels, room // patches_at_once),
-            levels=len(recipe.features),
-            cover=recipe.patch_covers_volume,
-        )
-    )
-    strides = strides_for(patch, spacing, len(recipe.features))
-    batch = trainer.batch_size or _batch_size(recipe, math.prod(patch), room, dataset_voxels)
+    patch = tuple(data.patch_size or _patch(typical_shape, resolution, recipe, planned_unet, room // patches_at_once))
+    strides, kernels = _levels(patch, resolution, recipe, planned_unet)
+    batch = trainer.batch_size or _batch_size(recipe, math.prod(patch), room, shapes.prod(axis=1).sum())
     steps = trainer.max_steps or recipe.steps
-    passes = steps * batch * np.minimum(shapes, patch).prod(axis=1).mean() / dataset_voxels
+    passes = steps * batch * _share_of_a_pass(cases, labels, shapes, patch, resolution)
 
-    return Plan(
+    plan = Plan(
         labels=labels,
         channel_names=dataset.channel_names,
         activation=activation,
-        spacing=spacing,
+        spacing=resolution.spacing,
+        crop=resolution.crop,
+        slice_axis=resolution.slice_axis,
+        antialias=True,
         normalization=tuple(
-            _normalization(data.normalization, name, channel, cases)
+            plan_normalization(data.normalization, name, channel, cases, may_compress=planned_unet)
             for channel, name in enumerate(dataset.channel_names)
         ),
         patch_size=patch,
         batch_size=batch,
         features=recipe.features[: len(strides)],
         strides=strides,
-        kernels=kernels_for(strides, spacing),
+        kernels=kernels,
+        deep_supervision=recipe.features[0] >= WIDE_NETWORK,
+        optimizer="torch.optim.AdamW" if recipe.features[0] >= WIDE_NETWORK else "medtrain.Muon",
+        # Adam's best rate falls in step with the width of a network.
+        learning_rate=round(RATE_TIMES_WIDTH / recipe.features[0], 5),
         foreground_share=_given(data.foreground_share, _foreground_share(labels, cases)),
+        foreground_from_labelled=True,
         mirror_axes=(
             safe_mirror_axes(labels, cases)
             if data.mirror_axes is None
             else checked_mirror_axes(data.mirror_axes, labels)
         ),
         augmentation=_augmentation(recipe, steps, passes),
+        postprocessing=part_rules(labels, cases) if data.postprocess else (),
         max_steps=steps,
+        pace=from_setting(trainer.pace, steps),
         steps_per_epoch=trainer.steps_per_epoch or recipe.steps_per_epoch or math.ceil(len(cases) / batch),
         validate_every=_given(
             config.validation.every_steps,
             max(math.ceil(steps / recipe.validations), FEWEST_STEPS_BETWEEN_VALIDATIONS),
         ),
-        optimizer="torch.optim.AdamW" if recipe.features[0] >= WIDE_NETWORK else "medtrain.Muon",
-        # Adam's best rate falls in step with the width of a network.
-        learning_rate=round(RATE_TIMES_WIDTH / recipe.features[0], 5),
-        deep_supervision=recipe.features[0] >= WIDE_NETWORK,
+        reasons={
+            "spacing": resolution.spacing_reason,
+            "dimension": resolution.dimension_reason,
+            "patches": "set by data.patch_size" if data.patch_size else "as wide a view as leaves enough steps",
+            "network": "as wide as leaves enough steps" if trainer.budget else f"sized for the {hardware.device}",
+            "augmentation": f"training sees each label about {passes:.0f} times",
+        },
     )
+    if planned_unet:
+        plan = _for_planned_unet(plan, config, recipe, cases, typical_shape)
+    if planned_unet or len(labels.structures) >= LABELS_THAT_CROWD:
+        plan = replace(plan, logarithmic_dice=True, batch_dice=not trainer.exact)
+    return plan
+
+
+def _for_planned_unet(
+    plan: Plan, config: Config, recipe: Recipe, cases: Sequence[CaseStats], typical_shape: Sequence[int]
+) -> Plan:
+    """The choices that suit medtrain's own network, and that another one might not bear."""
+    # Instance norm makes a window of mere background look like any other, unless windows are large. Batch norm does
+    # not, but it mixes samples, which exact mode forbids.
+    norm = "instance" if recipe.full_resolution else "none" if config.trainer.exact else "batch"
+    norm = _model_argument(config, "norm") or norm
+    strides = tuple(map(tuple, _model_argument(config, "pooling") or plan.strides))
+    position_axes: tuple[str, ...] = ()
+    # Another transform or objective could move or scale the patch, and leave its position behind.
+    if (config.transforms["_target_"], config.objective["_target_"]) == ("medtrain.Augment", "medtrain.Supervised"):
+        coverage = np.divide(plan.patch_size, typical_shape).tolist()
+        position_axes = telling_axes(cases, plan.labels.values[1:], coverage, plan.mirror_axes, plan.crop)
+    # Where stray parts can be removed afterwards, the network needs to see less of the background.
+    organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts]
+    on_labels = 0.85 if len(organs) == len(plan.labels.structures) else 0.6
+    return replace(
+        plan,
+        planned_unet=True,
+        strides=strides,
+        depths=tuple(recipe.depths[min(level, len(recipe.depths) - 1)] for level in range(len(plan.features))),
+        norm=norm,
+        position_axes=position_axes,
+        deep_supervision=recipe.full_resolution,
+        optimizer="torch.optim.AdamW" if recipe.full_resolution else "medtrain.Muon",
+        learning_rate=recipe.learning_rate / (2 if norm == "none" else 1),
+        foreground_share=_given(config.data.foreground_share, on_labels),
+        foreground_jitter=0.25,
+        window_voxels=None if norm == "instance" else min(WINDOW_VOXELS, WINDOW_LOGITS // plan.out_channels),
+    )
+
+
+def _model_argument(config: Config, name: str) -> Any:
+    """An argument of the model, unless it is left to the plan."""
+    value = config.model.get(name)
+    return None if plan_references(value) else value
 
 
 def _given(setting: T | None, planned: T) -> T:
     return planned if setting is None else setting
-
-
-def _rounded(value: float) -> float:
-    """Without the noise of a float32 header, so that 0.8 reads as 0.8."""
-    return float(f"{value:.6g}")
 
 
 def _activation(wanted: str | None, labels: LabelSet) -> str:
@@ -159,50 +184,51 @@ def _activation(wanted: str | None, labels: LabelSet) -> str:
     return wanted or ("sigmoid" if labels.has_regions else "softmax")
 
 
-def _target_spacing(cases: Sequence[CaseStats]) -> list[float]:
-    """The median, but nearly the finest along a thick-slice axis, where dropping slices loses most."""
-    spacings = np.array([case.spacing for case in cases])
-    target = np.median(spacings, axis=0)
-    thickest, in_plane = target.argmax(), np.sort(target)[1]
-    if target[thickest] > THICK_SLICE_RATIO * in_plane:
-        target[thickest] = max(np.percentile(spacings[:, thickest], 10), in_plane)
-    return [_rounded(size) for size in target]
+def _halves_first(recipe: Recipe, planned_unet: bool) -> bool:
+    return planned_unet and not recipe.full_resolution
 
 
-def _normalization(scheme: str | None, name: str, channel: int, cases: Sequence[CaseStats]) -> Normalization:
-    lowest, highest = np.median([case.intensity_range[channel] for case in cases], axis=0)
-    scheme = scheme or ("ct" if _is_ct(name, lowest, highest) else "zscore")
-    if scheme != "ct":
-        return Normalization(scheme)
-    sample = np.concatenate([[], *(case.foreground_sample[channel] for case in cases if case.foreground_sample)])
-    low, high = np.percentile(sample, [0.5, 99.5]) if sample.size else (0, 0)
-    if low == high:  # clipping to one value would erase the image
-        low, high, sample = lowest, highest, np.array([lowest, highest])
-    sample = sample.clip(low, high)
-    return Normalization("ct", *map(_rounded, (low, high, sample.mean(), sample.std() or 1)))
+def _patch(shape: Sequence[int], resolution: Resolution, recipe: Recipe, planned_unet: bool, room: int) -> Shape:
+    axis = resolution.slice_axis
+    patch = fit_patch(
+        in_plane(shape, axis),
+        in_plane(resolution.spacing, axis),
+        voxels=min(recipe.patch_voxels if axis is None else recipe.slice_pixels or 0, room),
+        levels=len(recipe.features) + _halves_first(recipe, planned_unet),
+        cover=recipe.patch_covers_volume,
+    )
+    return with_slice_axis(patch, axis)
 
 
-def _is_ct(name: str, lowest: float, highest: float) -> bool:
-    named = set(words(name))
-    if bool(named & CT_WORDS) != bool(named & OTHER_MODALITY_WORDS):
-        return bool(named & CT_WORDS)
-    return bool(LOWEST_PADDING_HOUNSFIELD <= lowest <= AIR_HOUNSFIELD and highest >= DENSE_TISSUE_HOUNSFIELD)
+def _levels(
+    patch: Shape, resolution: Resolution, recipe: Recipe, planned_unet: bool
+) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
+    """The stride and the kernel of each level of the network."""
+    axis, skipped = resolution.slice_axis, int(_halves_first(recipe, planned_unet))
+    spacing = in_plane(resolution.spacing, axis)
+    strides = strides_for(in_plane(patch, axis), spacing, len(recipe.features) + skipped, axis)
+    kernels = kernels_for(strides, spacing)
+    return (
+        tuple(with_slice_axis(stride, axis) for stride in strides[skipped:]),
+        tuple(with_slice_axis(kernel, axis) for kernel in kernels[skipped:]),
+    )
 
 
-def _voxels_that_fit(hardware: Hardware, recipe: Recipe, out_channels: int, precision: str) -> int:
+def _voxels_that_fit(hardware: Hardware, recipe: Recipe, planned_unet: bool, out_channels: int, precision: str) -> int:
     """An estimate of the patch voxels that one training step can hold on the device."""
     bytes_per_number = 4 if hardware.device == "cpu" or precision == "fp32" else 2
     # About 40 maps as wide as the first level live until the backward pass, and the loss keeps 8 in float32.
-    bytes_per_voxel = 40 * recipe.features[0] * bytes_per_number + 8 * out_channels * 4
+    maps = 10 if _halves_first(recipe, planned_unet) else 40
+    bytes_per_voxel = maps * recipe.features[0] * bytes_per_number + 8 * out_channels * 4
     return int(max(0.85 * hardware.memory_bytes - 2**30, hardware.memory_bytes / 4) / bytes_per_voxel)
 
 
 def _batch_size(recipe: Recipe, patch_voxels: int, room: int, dataset_voxels: float) -> int:
-    """The largest power of two that fits and shows no more than a twentieth of the data in one step."""
-    batch = recipe.largest_batch
-    while batch > SMALLEST_BATCH and batch * patch_voxels > min(room, dataset_voxels / 20):
+    """The recipe's, halved until it fits and shows no more than a twentieth of the data in one step."""
+    batch = min(round(recipe.step_voxels / patch_voxels), recipe.largest_batch)
+    while batch * patch_voxels > min(room, dataset_voxels / 20):
         batch //= 2
-    return batch
+    return max(batch, SMALLEST_BATCH)
 
 
 def _foreground_share(labels: LabelSet, cases: Sequence[CaseStats]) -> float:
@@ -211,30 +237,24 @@ def _foreground_share(labels: LabelSet, cases: Sequence[CaseStats]) -> float:
     return 0.5 if labelled < RARE_FOREGROUND * sum(math.prod(case.shape) for case in cases) else 0.33
 
 
+def _share_of_a_pass(
+    cases: Sequence[CaseStats], labels: LabelSet, shapes: np.ndarray, patch: Shape, resolution: Resolution
+) -> float:
+    """How much of the training data's labelled regions one patch shows. Such a region is about a tenth labels."""
+    voxel = math.prod(resolution.spacing)
+    labelled = [
+        sum(case.label_voxels.get(value, 0) for value in labels.values[1:]) * math.prod(case.spacing) / voxel
+        for case in cases
+    ]
+    regions = np.minimum(shapes.prod(axis=1), 10 * np.array(labelled))
+    patches_to_cover = np.maximum(regions / np.minimum(shapes, patch).prod(axis=1), 1)
+    return float(1 / patches_to_cover.sum())
+
+
 def _augmentation(recipe: Recipe, steps: int, passes: float) -> float:
     """Augmentation slows learning and pays only once the network could learn the cases by heart.
 
-    So it rises from nothing at 10 passes over the data to its full range at 300, and stays low in short runs.
+    So it rises from nothing at 10 passes over the labels to its full range at 500, and stays low in short runs.
     """
-    by_passes = math.log(passes / 10) / math.log(300 / 10) * min(steps / 1000, 1)
+    by_passes = math.log(passes / 10) / math.log(500 / 10) * min(steps / 1000, 1)
     return round(min(max(steps / recipe.fully_augmented_from_steps, by_passes), 1.0), 2)
-
-
-def describe_plan(plan: Plan, overruled: Sequence[str] = ()) -> None:
-    """Print the plan, without the topics that the config decides by itself."""
-
-    channels = ", ".join(
-        f"{name} ({each.scheme})" for name, each in zip(plan.channel_names, plan.normalization, strict=True)
-    )
-    validation = f"every {plan.validate_every} steps" if 0 < plan.validate_every < plan.max_steps else "at the end"
-    mirrored = ", ".join(mirror_chances(plan.augmentation, plan.mirror_axes))
-    console.say("Plan", style="bold")
-    for topic, text in {
-        "input": f"{channels} at {by(plan.spacing)} mm",
-        "patches": f"{plan.batch_size} of {by(plan.patch_size)} a step, {plan.foreground_share:.0%} on a label",
-        "network": f"features {'-'.join(map(str, plan.features))}, {plan.out_channels} {plan.activation} outputs",
-        "augmentation": f"strength {plan.augmentation:g}, mirroring {mirrored or 'no axis'}",
-        "schedule": f"{plan.max_steps} steps, validation {validation}",
-    }.items():
-        if topic not in overruled:
-            console.say(f"  {topic:<13} {text}")

@@ -5,6 +5,7 @@ Only element-wise NumPy and sums in a fixed order are used, so the number of thr
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tupl
     mapping = GridMapping.of(voxels, spacing, plan)
     image = np.empty((len(voxels), *mapping.shape), dtype=np.float32)
     for result, channel, normalization in zip(image, voxels, plan.normalization, strict=True):
-        result[...] = mapping.image_forward(normalize(channel, normalization))
+        result[...] = mapping.image_forward(channel, partial(normalize, normalization=normalization), plan.antialias)
     return image, mapping
 
 
@@ -39,4 +40,4 @@ def normalize(channel: np.ndarray, normalization: Normalization) -> np.ndarray:
     # Plane by plane, float64 costs no memory and no range of intensities overflows.
     for target, plane in zip(result, channel, strict=True):
         target[...] = (plane.astype(np.float64) - centre) / (scale or 1.0)
-    return result
+    return np.arcsinh(result, out=result) if normalization.compress else result

@@ -1,18 +1,20 @@
-"""Patch sizes, and the strides and kernels of a U-Net that fits them."""
+"""Patch sizes, and the strides and kernels of a U-Net that fits them, in two dimensions or three."""
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from medtrain.errors import UserError
 from medtrain.imaging.resampling import Shape
 
+T = TypeVar("T")
+
 FEWEST_LEVELS = 3
 EDGE_MULTIPLE = 8
 """Planned edges divide by this, so that networks with three fixed halvings take them too."""
 SMALLEST_FEATURE_EDGE = 4
-UNIT_STRIDE = (1, 1, 1)
 
 
 def fit_patch(shape: Sequence[int], spacing: Sequence[float], voxels: int, levels: int, cover: bool) -> Shape:
@@ -22,11 +24,11 @@ def fit_patch(shape: Sequence[int], spacing: Sequence[float], voxels: int, level
     """
     patch = _snapped(shape, spacing, levels, up=cover)
     while math.prod(patch) > voxels and max(patch) > 2 * EDGE_MULTIPLE:
-        longest = max(range(3), key=lambda axis: (patch[axis] > EDGE_MULTIPLE, patch[axis] * spacing[axis]))
+        longest = max(range(len(patch)), key=lambda axis: (patch[axis] > EDGE_MULTIPLE, patch[axis] * spacing[axis]))
         patch[longest] -= 1
         patch = _snapped(patch, spacing, levels, up=False)
     # Three halvings of 8×8×8 leave one voxel, which no norm layer accepts.
-    return tuple(patch) if max(patch) > EDGE_MULTIPLE else (2 * EDGE_MULTIPLE,) * 3
+    return tuple(patch) if max(patch) > EDGE_MULTIPLE else (2 * EDGE_MULTIPLE,) * len(patch)
 
 
 def _snapped(edges: Sequence[int], spacing: Sequence[float], levels: int, up: bool) -> list[int]:
@@ -37,7 +39,9 @@ def _snapped(edges: Sequence[int], spacing: Sequence[float], levels: int, up: bo
     return [max(rounded(edge / multiple), 1) * multiple for edge, multiple in zip(edges, multiples, strict=True)]
 
 
-def strides_for(patch: Sequence[int], spacing: Sequence[float], levels: int) -> tuple[Shape, ...]:
+def strides_for(
+    patch: Sequence[int], spacing: Sequence[float], levels: int, slice_axis: int | None = None
+) -> tuple[Shape, ...]:
     """Strides that divide `patch`, for at most `levels` levels, with more than one voxel left at the bottom."""
     for smallest_edge in (SMALLEST_FEATURE_EDGE, 2, 1):
         depth = levels if smallest_edge == SMALLEST_FEATURE_EDGE else FEWEST_LEVELS
@@ -45,11 +49,21 @@ def strides_for(patch: Sequence[int], spacing: Sequence[float], levels: int) -> 
         if len(strides) >= FEWEST_LEVELS and math.prod(patch) > np.prod(strides):
             return tuple(strides)
     nearest = [max(4 * round(edge / 4), 4) for edge in patch]
-    nearest = nearest if max(nearest) > 4 else [8, 8, 8]
+    nearest = nearest if max(nearest) > 4 else [8] * len(patch)
+    patch, nearest = with_slice_axis(patch, slice_axis), list(with_slice_axis(nearest, slice_axis))
     raise UserError(
         f"data.patch_size={_listed(patch)} does not suit a U-Net, which must halve it twice and keep more than one "
         f"voxel. The nearest size that works is data.patch_size={_listed(nearest)}."
     )
+
+
+def in_plane(values: Sequence[T], slice_axis: int | None) -> tuple[T, ...]:
+    return tuple(value for axis, value in enumerate(values) if axis != slice_axis)
+
+
+def with_slice_axis(edges: Sequence[int], slice_axis: int | None) -> Shape:
+    """The inverse of `in_plane`, with an edge of one voxel along the slice axis."""
+    return tuple(edges) if slice_axis is None else (*edges[:slice_axis], 1, *edges[slice_axis:])
 
 
 def _listed(edges: Sequence[int]) -> str:
@@ -61,7 +75,7 @@ def _halvings(
 ) -> list[Shape]:
     """Halve the finest axes first, so that a thick-slice axis waits until the others have caught up with it."""
     edges, sizes = np.array(patch, dtype=float), np.array(spacing, dtype=float)
-    strides: list[Shape] = [UNIT_STRIDE]
+    strides: list[Shape] = [(1,) * len(patch)]
     while len(strides) < levels:
         can_halve = (edges >= 2 * smallest_edge) & ((edges % 2 == 0) | (not even_only))
         if not can_halve.any():
@@ -74,7 +88,7 @@ def _halvings(
 
 def kernels_for(strides: Sequence[Shape], spacing: Sequence[float]) -> tuple[Shape, ...]:
     """3×3×3, but flat along an axis for as long as its voxels are twice as thick as the finest."""
-    sizes, full = np.array(spacing, dtype=float), np.zeros(3, dtype=bool)
+    sizes, full = np.array(spacing, dtype=float), np.zeros(len(spacing), dtype=bool)
     kernels = []
     for stride in strides:
         sizes = sizes * stride

@@ -87,8 +87,7 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
     dice = CaseScores(case.name, {score.label: score for score in again}).dice or 0.0
     if abs(dice - (case.dice or 0.0)) > _DICE_ROUNDING:
         notes.append(f"The mask shown has Dice {dice:.3f}, so it is not the one that was scored. Is model.pt changed?")
-    scaling = plan.normalization[0]
-    window = (scaling.low, scaling.high) if scaling.scheme == "ct" else None
+    window = plan.normalization[0].display_window()
     slices = three_planes(scan.voxels[0], reference, mask, spacing, plan.labels, window)
     return Overlay(rank, case, run, str(scan.grid), plan.channel_names[0], slices, notes)
 

@@ -15,7 +15,7 @@ from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.study.folder import StudyDir
 from medtrain.text import by
-from medtrain.training.planning import plan_together
+from medtrain.training.budget import plan_together
 from medtrain.training.resume import find_resume_point
 
 
@@ -44,10 +44,11 @@ def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -
     # The folds that have begun set the geometry, though another machine might plan otherwise.
     begun = [run for run in runs if run.saved_checkpoints() and run.plan.exists()]
     plan = Plan.load(begun[0].plan) if begun else _plan_for_all(config, dataset, world)
-    # An ensemble needs one grid and one window. Both follow from the scans' headers, so they leak no label.
+    # An ensemble needs one grid. Of the labels, it reflects only their typical thickness over all cases.
     data = replace(
         config.data,
         spacing=config.data.spacing or list(plan.spacing),
+        crop=plan.crop if config.data.crop is None else config.data.crop,
         patch_size=config.data.patch_size or list(plan.patch_size),
     )
     folds = []

@@ -1,122 +1,128 @@
-"""Fitting a plan to a training time, by timing real steps on the ranks at hand."""
+"""Making the plan on the ranks at hand, which for a time budget means timing ever larger recipes."""
 
 import math
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import pairwise
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from medtrain import console
+from medtrain import console, heartbeat
 from medtrain.config.compose import plan_references
 from medtrain.config.schema import Config
 from medtrain.config.settings import seconds
 from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.world import World
-from medtrain.handlers.progress import Stopwatch
 from medtrain.imaging.resampling import resampled_shape
-from medtrain.nn.precision import cpu_has_bfloat16
+from medtrain.inference.windows import shared_voxels, window_size
+from medtrain.nn.layout import is_channels_last
+from medtrain.nn.network import build_network, check_fit
+from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16
 from medtrain.planning.plan import Plan
-from medtrain.planning.planner import CPU_RECIPE, GPU_RECIPE, Hardware, Recipe, make_plan
-from medtrain.training.experiment import set_up
-from medtrain.training.factory import build_trainer
-
-_MIDDLE_WIDTH = (16, 32, 64, 128, 256)
-LADDERS: dict[str, list[tuple[int, Recipe]]] = {
-    "cpu": [
-        (0, replace(CPU_RECIPE, patch_voxels=32**3)),
-        (1_000, replace(CPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=32**3)),
-        (1_800, replace(CPU_RECIPE, features=_MIDDLE_WIDTH)),
-        (10_000, replace(CPU_RECIPE, features=GPU_RECIPE.features)),
-    ],
-    "cuda": [
-        (0, replace(GPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=64**3)),
-        (1_500, replace(GPU_RECIPE, features=_MIDDLE_WIDTH, patch_voxels=96**3)),
-        (5_000, GPU_RECIPE),
-    ],
-}
-"""Ever larger recipes, each with the fewest steps at which it is taken."""
+from medtrain.planning.planner import Hardware, hardware_of, make_plan, uses_planned_unet
+from medtrain.planning.recipes import Recipe, ladder
+from medtrain.training.experiment import with_plan
 
 _LEAST_SLOWDOWN = 1.3
 """A larger recipe is not even timed unless it would get its steps at this much more time per step."""
-_WARM_UP_STEPS = 2
-_TIMED_SHARE, _SHORTEST_TIMING, _LONGEST_TIMING = 0.05, 2.5, 30.0
+_TIMED_SECONDS, _FEWEST_TIMED_PASSES = 0.5, 3
+_STEP_OVER_NETWORK = 1.4
+"""A whole step against the network's passes. It need only be rough, since the run then follows the clock."""
+_FEWEST_STEPS = 4
+"""The clock needs a few steps to tell the speed."""
 _VALIDATION_SHARE = 0.03
-_FORWARD_SHARE_OF_STEP = 1 / 3
+_INFERENCE_OVER_TRAINING = 0.4
+"""The time per voxel, with resizing and scoring."""
 
 
-def plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world: World) -> Plan:
-    """The largest recipe that still gets enough steps, with as many steps as fit. All ranks call this together."""
+def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
+    """All ranks call this together."""
+    hardware = hardware_of(world.device)
+    if config.trainer.budget:
+        return _plan_to_budget(config, dataset, hardware, world)
+    return world.on_main(lambda: make_plan(dataset, dataset.splits[config.data.fold], config, hardware))
+
+
+def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world: World) -> Plan:
+    """The largest recipe that still gets enough steps, with an estimate of how many fit."""
     budget, split = seconds(str(config.trainer.budget)), dataset.splits[config.data.fold]
+    recipes = ladder(hardware.device, uses_planned_unet(config))
     console.say(f"Timing a few steps, to plan for {config.trainer.budget} of training.")
 
     def plan_for(recipe: Recipe, steps: int) -> Plan:
         fixed = deepcopy(config)
-        fixed.trainer.max_steps = steps
+        fixed.trainer.max_steps, fixed.trainer.pace = steps, [0, steps]
         if "features" not in plan_references(config.model):
-            recipe = replace(recipe, features=LADDERS[hardware.device][0][1].features)
-        if config.trainer.batch_size is None:
-            planned, at_once = (
-                make_plan(dataset, split, fixed, hardware, recipe),
-                world.size * config.trainer.accumulation,
-            )
-            fixed.data.patch_size = list(planned.patch_size)
-            fixed.trainer.batch_size = math.ceil(planned.batch_size / at_once) * at_once
-        is_faster = hardware.device == "cpu" and config.trainer.precision == "auto" and cpu_has_bfloat16()
+            recipe = replace(recipe, features=recipes[0].features)
         plan = make_plan(dataset, split, fixed, hardware, recipe)
+        if config.trainer.batch_size is None:
+            at_once = world.size * config.trainer.accumulation
+            plan = replace(plan, batch_size=math.ceil(plan.batch_size / at_once) * at_once)
+        is_faster = hardware.device == "cpu" and config.trainer.precision == "auto" and cpu_has_bfloat16()
         return replace(plan, budget=config.trainer.budget, precision="bf16" if is_faster else "auto")
 
-    def timed(recipe: Recipe, likely_steps: int) -> int:
-        # The number of steps sets the strength of the augmentation, which is part of a step's cost.
-        plan = world.on_main(lambda: plan_for(recipe, likely_steps))
-        return max(round(budget / _seconds_per_step(config, dataset, plan, budget, world)), 1)
+    def steps_within_budget(recipe: Recipe) -> int:
+        plan = world.on_main(lambda: plan_for(recipe, recipe.steps))
+        slowest = max(world.gather(_seconds_per_step(with_plan(config, plan), plan, world)))
+        return max(round(budget / slowest), _FEWEST_STEPS)
 
-    recipe, steps = _climb(LADDERS[hardware.device], timed, first_guess=math.ceil(budget * 20))
+    recipe, steps = _climb(recipes, steps_within_budget)
     plan = world.on_main(lambda: plan_for(recipe, steps))
     return plan if config.validation.every_steps is not None else _with_affordable_validation(plan, config, dataset)
 
 
-def _climb(
-    ladder: list[tuple[int, Recipe]], timed: Callable[[Recipe, int], int], first_guess: int
-) -> tuple[Recipe, int]:
-    recipe, steps = ladder[0][1], timed(ladder[0][1], first_guess)
-    for fewest, larger in ladder[1:]:
-        if steps < fewest * _LEAST_SLOWDOWN or (its_steps := timed(larger, steps)) < fewest:
+def _climb(recipes: Sequence[Recipe], steps_within_budget: Callable[[Recipe], int]) -> tuple[Recipe, int]:
+    recipe, steps = recipes[0], steps_within_budget(recipes[0])
+    for larger in recipes[1:]:
+        if steps < larger.fewest_steps * _LEAST_SLOWDOWN:
+            break
+        its_steps = steps_within_budget(larger)
+        if its_steps < larger.fewest_steps:
             break
         recipe, steps = larger, its_steps
     return recipe, steps
 
 
-def _seconds_per_step(config: Config, dataset: Dataset, plan: Plan, budget: float, world: World) -> float:
-    """Run the real trainer's data and step for a moment, on a network that is then thrown away."""
-    duration = min(max(budget * _TIMED_SHARE, _SHORTEST_TIMING), _LONGEST_TIMING)
-    experiment = set_up(config, dataset, replace(plan, max_steps=10**6), world)
-    with console.silenced():
-        trainer = build_trainer(experiment, world, Stopwatch())
-    ends = []
-    for batch in trainer.data_loader:
-        trainer.state.iteration += 1
-        trainer.training_step(trainer, batch)
-        if world.device.type == "cuda":
+def _seconds_per_step(config: Config, plan: Plan, world: World) -> float:
+    """Time the network on noise. Real patches would need each recipe's spacing in the cache."""
+    device, parts = world.device, config.trainer.accumulation
+    network = build_network(config.model, plan, device, config.trainer.channels_last)
+    check_fit(network, config.model, plan, device)
+    network.train()
+    samples = math.ceil(plan.batch_size / parts / world.size)
+    layout = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
+    image = torch.randn(samples, plan.network_channels, *plan.patch_size, device=device)
+    dtype = autocast_dtype(config.trainer.precision, device)
+    times: list[float] = []
+    while len(times) < _FEWEST_TIMED_PASSES or sum(times[1:]) < _TIMED_SECONDS:
+        started = time.perf_counter()
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            output = network(image.clone(memory_format=layout))
+        heads = [head for head in tree_leaves(output) if isinstance(head, torch.Tensor) and head.requires_grad]
+        torch.autograd.backward(heads, [torch.ones_like(head) for head in heads])
+        if device.type == "cuda":
             torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-        timed = ends[_WARM_UP_STEPS - 1 :]
-        if world.vote(len(timed) > 2 and timed[-1] - timed[0] > duration)[0]:
-            break
-    return world.on_main(lambda: statistics.fmean(later - earlier for earlier, later in pairwise(timed)))
+        times.append(time.perf_counter() - started)
+        heartbeat.beat()
+    # The first pass chooses kernels, and other work on the machine can only slow a pass down.
+    return min(times[1:]) * parts * _STEP_OVER_NETWORK
 
 
 def _with_affordable_validation(plan: Plan, config: Config, dataset: Dataset) -> Plan:
     """Validate no more often than a few percent of the training time pays for."""
-    windows = 0
+    voxels, shared = 0, shared_voxels(plan, config.validation.overlap).tolist()
     for name in dataset.splits[config.data.fold].val:
         stats = dataset.stats[name]
-        edges = zip(resampled_shape(stats.shape, stats.spacing, plan.spacing), plan.patch_size, strict=True)
-        step = 1 - config.validation.overlap
-        windows += math.prod(1 + math.ceil(max(edge - patch, 0) / (patch * step)) for edge, patch in edges)
-    cost_in_steps = windows / plan.batch_size * _FORWARD_SHARE_OF_STEP
+        scan = stats.content_shape if plan.crop else stats.shape
+        shape = resampled_shape(scan, stats.spacing, plan.spacing, kept_axis=plan.slice_axis)
+        window = window_size(shape, plan, config.validation.overlap)
+        counts = [
+            1 + math.ceil(max(edge - size, 0) / (size - common))
+            for edge, size, common in zip(shape, window, shared, strict=True)
+        ]
+        voxels += math.prod(counts) * math.prod(window)
+    cost_in_steps = voxels / (plan.batch_size * math.prod(plan.patch_size)) * _INFERENCE_OVER_TRAINING
     every = max(plan.validate_every, math.ceil(cost_in_steps / _VALIDATION_SHARE))
     return replace(plan, validate_every=every if 2 * every <= plan.max_steps else 0)

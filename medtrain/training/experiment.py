@@ -10,16 +10,20 @@ from typing import Any
 
 import medtrain
 from medtrain import console
-from medtrain.config.compose import resolve
+from medtrain.config.compose import resolve, to_yaml
+from medtrain.config.layers import group_option
 from medtrain.config.schema import Config, DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
 from medtrain.datasets.synthetic import ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.files import write_text
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.patches.cache import CaseCache, cache_root
+from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir, writing
 
 _LISTED = 12
 _LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
@@ -43,6 +47,18 @@ class Experiment:
     split: Split
     plan: Plan
     cache: CaseCache
+    as_given: Config
+
+    def save(self, run: RunDir, pace: Pace = ()) -> None:
+        """Write `plan.json` and `config.yaml`, with the `pace` that the run has kept so far."""
+        plan = self.plan.at_pace(pace)
+        # With no folder and no budget, so that the file repeats the run and does not resume or replan it.
+        repeat = with_plan(self.as_given.in_folder(None), plan)
+        repeat.trainer.budget = None
+        repeat.trainer.max_steps, repeat.trainer.pace = plan.max_steps, as_setting(plan.pace)
+        with writing(run.path):
+            plan.save(run.plan)
+            write_text(run.config, to_yaml(repeat))
 
     @property
     def read_options(self) -> ReadOptions:
@@ -76,7 +92,7 @@ def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experi
     if world.leads_host:
         cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
     world.barrier()
-    return Experiment(with_plan(config, plan), dataset, split, plan, cache)
+    return Experiment(with_plan(config, plan), dataset, split, plan, cache, config)
 
 
 def with_plan(config: Config, plan: Plan) -> Config:
@@ -84,7 +100,7 @@ def with_plan(config: Config, plan: Plan) -> Config:
     config = deepcopy(config)
     stored = plan.to_json()
     for section, names in (
-        (config.data, ("spacing", "patch_size", "foreground_share", "mirror_axes", "activation")),
+        (config.data, ("spacing", "crop", "patch_size", "foreground_share", "mirror_axes", "activation")),
         (config.trainer, ("batch_size", "max_steps", "steps_per_epoch")),
     ):
         for name in names:
@@ -94,6 +110,9 @@ def with_plan(config: Config, plan: Plan) -> Config:
         config.trainer.precision = plan.precision
     if config.validation.every_steps is None:
         config.validation.every_steps = plan.validate_every
+    if not plan.planned_unet and config.model == group_option("model", "auto"):
+        # A plan of format 1, when the default model was this one.
+        config.model = group_option("model", "planned")
     return resolve(config, plan.variables())
 
 

@@ -19,6 +19,7 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.handlers.best import KeepBest
 from medtrain.handlers.checkpoint import Checkpoint, CheckpointWriter
+from medtrain.handlers.clock import FollowClock
 from medtrain.handlers.early_stop import EarlyStop
 from medtrain.handlers.log import Log
 from medtrain.handlers.metrics import build_metrics, split_stage
@@ -127,6 +128,11 @@ def attach_handlers(
     if resumed:
         Resume(resumed, state, log, world, stopwatch).attach(trainer)
     # Handlers of the same event run in this order.
+    if plan.budget and plan.pace:
+        clock = FollowClock(
+            seconds(plan.budget), lambda: experiment.save(run, progress.pace), progress, world, stopwatch
+        )
+        clock.attach(trainer)
     for handler in (vote, log, checkpoint, validate, best, plateau, early_stop, results):
         handler.attach(trainer)
     return results
@@ -141,9 +147,9 @@ def build_state(experiment: Experiment, world: World) -> TrainState:
         network=learner.network,
         learner=learner,
         optimizer=optimizer,
-        scheduler=instantiate("scheduler", config.scheduler, optimizer, offered={"total_steps": plan.max_steps}),
+        scheduler=instantiate("scheduler", config.scheduler, optimizer, offered={"total_steps": plan.schedule_steps}),
         scaler=torch.amp.GradScaler(world.device.type, enabled=learner.autocast_dtype == torch.float16),
-        progress=Progress(last_step=plan.max_steps),
+        progress=Progress(last_step=plan.max_steps, pace=plan.pace),
     )
 
 

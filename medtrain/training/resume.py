@@ -19,6 +19,7 @@ from medtrain.handlers.events import RunEvents
 from medtrain.handlers.log import Log
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.schedules import Schedule
+from medtrain.planning.pace import from_setting
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.training.experiment import data_fingerprint, differences, flatten, versions, with_plan
@@ -64,7 +65,10 @@ def _plan_of_same_budget(run: RunDir, config: Config, dataset: Dataset) -> Plan 
     if (plan.budget, plan.labels, before.data.root) != (config.trainer.budget, dataset.labels, config.data.root):
         return None
     before.trainer.budget = plan.budget
-    return plan if deciding_settings(before) == identity(config, dataset, plan)["settings"] else None
+    before = with_plan(before, plan)
+    now = identity(config, dataset, plan)["settings"]
+    stored = deciding_settings(before)
+    return plan.at_pace(plan.pace[:1]) if stored == _comparable(now, stored, plan) else None
 
 
 def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Plan | None, dict[str, Any] | None]:
@@ -75,9 +79,13 @@ def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Pl
             raise UserError(f"{run.path} holds a trained model but no checkpoint to resume. Choose another run.dir.")
         return _plan_of_same_budget(run, config, dataset), None
     # The stored plan stands, though another machine or release might plan otherwise.
-    plan = Plan.from_json(stored["plan"])
-    planned_steps = plan.max_steps
-    plan = replace(plan, max_steps=max(planned_steps, config.trainer.max_steps or 0))
+    plan = Plan.from_json(stored["plan"]).at_pace(stored["progress"].get("pace", ()))
+    planned_steps = stored["settings"]["trainer.max_steps"] = plan.max_steps
+    if plan.pace and from_setting(config.trainer.pace, config.trainer.max_steps)[:1] == plan.pace[:1]:
+        # The run's own config.yaml, whose steps are those of the moment when it was written.
+        config = replace(config, trainer=replace(config.trainer, max_steps=None))
+    if (config.trainer.max_steps or 0) > planned_steps:
+        plan = replace(plan, max_steps=config.trainer.max_steps or 0, pace=())
     if config.validation.every_steps is not None:
         plan = replace(plan, validate_every=config.validation.every_steps)
     if plan.max_steps > planned_steps:
@@ -101,7 +109,9 @@ def _refuse_changes(run: RunDir, stored: dict[str, Any], now: dict[str, Any]) ->
     else:
         before.pop("validation.every_steps", None)
 
-    changes = differences(before, _comparable(now["settings"], before), "in the run", "now")
+    changes = differences(
+        before, _comparable(now["settings"], before, Plan.from_json(now["plan"])), "in the run", "now"
+    )
     changes += differences(stored["data"], now["data"], "in the run", "now")
     if changes:
         lines = [
@@ -114,9 +124,9 @@ def _refuse_changes(run: RunDir, stored: dict[str, Any], now: dict[str, Any]) ->
         console.warn("\n".join(["Library versions have changed, so the last bits of the result may differ:", *lines]))
 
 
-def _comparable(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+def _comparable(settings: dict[str, Any], stored: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """Without the settings that were added after the run was stored, as long as they are at their defaults."""
-    defaults = deciding_settings(Config(scheduler={"_target_": ""}))
+    defaults = deciding_settings(with_plan(load_config(overrides=["data.root=."]), plan))
     return {
         key: value for key, value in settings.items() if key in stored or key not in defaults or value != defaults[key]
     }
@@ -166,6 +176,9 @@ class Resume:
                 "Start a new run with trainer.init_from."
             )
         if isinstance(scheduler, Schedule):
+            # Under a budget, the schedule's position has not been the step.
+            self.checkpoint["scheduler"] = {"last_epoch": self.checkpoint["step"]}
+            scheduler.load_state_dict(self.checkpoint["scheduler"])
             fate = "is laid out anew over all of them"
         else:
             fate = "goes on from its stored state"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from medtrain import console
-from medtrain.config.compose import plan_references, to_yaml
+from medtrain.config.compose import plan_references
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset
 from medtrain.datasets.splits import write_splits
@@ -19,19 +19,18 @@ from medtrain.distributed.placement import restartable_job_name
 from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
-from medtrain.files import write_text
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
 from medtrain.nn.network import start_from
 from medtrain.nn.precision import numerics
+from medtrain.planning.describe import describe_plan
 from medtrain.planning.plan import Plan
-from medtrain.planning.planner import describe_plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
-from medtrain.training.experiment import Experiment, open_dataset_together, set_up, with_plan
+from medtrain.training.budget import plan_together
+from medtrain.training.experiment import Experiment, open_dataset_together, set_up
 from medtrain.training.factory import attach_handlers, build_trainer
 from medtrain.training.gradients import Learner
-from medtrain.training.planning import plan_together
 from medtrain.training.resume import deciding_settings, find_resume_point, identity
 from medtrain.training.trainer import Trainer
 from medtrain.training.validation import Evaluator
@@ -132,7 +131,7 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         trainer = build_trainer(experiment, world, stopwatch)
         results = attach_handlers(trainer, experiment, run, identity(config, dataset, plan), resumed, world, stopwatch)
 
-        world.on_main(lambda: _write_description(run, config, experiment, resumed))
+        world.on_main(lambda: _write_description(run, experiment, resumed))
         stack.enter_context(run.logging_to_file(world.rank))
         _announce(config, experiment, trainer.train_state.learner, world)
         if not resumed and config.trainer.init_from:
@@ -150,17 +149,13 @@ def default_folder(config: Config) -> str:
     return f"runs/{job}-{checksum(key)[:6]}" if job else f"runs/{new_run_name()}"
 
 
-def _write_description(run: RunDir, config: Config, experiment: Experiment, resumed: dict[str, Any] | None) -> None:
+def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, Any] | None) -> None:
     with writing(run.path):
         if not resumed:
             # Left by a start that reached no checkpoint, perhaps with other settings than these.
             run.best.unlink(missing_ok=True)
         if not resumed or "extended_from" in resumed or not (run.plan.exists() and run.config.exists()):
-            experiment.plan.save(run.plan)
-            # With no folder and no budget, so that the file repeats the run and does not resume or replan it.
-            repeat = with_plan(config.in_folder(None), experiment.plan)
-            repeat.trainer.budget = None
-            write_text(run.config, to_yaml(repeat))
+            experiment.save(run)
             write_splits(run.split, experiment.dataset.splits)
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)

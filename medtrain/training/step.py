@@ -16,6 +16,7 @@ from medtrain.errors import RunFailed
 from medtrain.handlers.metrics import CaseMetric
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.targets import Targets
+from medtrain.planning.pace import schedule_position
 from medtrain.training.gradients import Gradients, Pass, Seeder
 from medtrain.training.state import TrainState
 
@@ -80,7 +81,9 @@ class TrainingStep:
         scaler.update()
         values["lr"] = float(optimizer.param_groups[0]["lr"])
         if not isinstance(self.state.scheduler, ReduceLROnPlateau):
-            self.state.scheduler.step()
+            pace = self.state.progress.pace
+            for _ in range(schedule_position(pace, step - 1), schedule_position(pace, step)):
+                self.state.scheduler.step()
         engine.state.step_values = values
         engine.state.metrics.update({name: values[name] for name in self.metrics})
         engine.fire_event(IterationEvents.MODEL_COMPLETED)

@@ -39,6 +39,16 @@ def test_a_new_target_starts_with_no_arguments():
     assert "dropout" not in load_config("smoke", ["~model.dropout"]).model
 
 
+def test_dynunets_arguments_choose_it_when_no_model_is_chosen():
+    def model(*overrides):
+        return load_config(overrides=overrides).model
+
+    assert model("model.dropout=0.1") == model("model={dropout:0.1}") == model("model=planned") | {"dropout": 0.1}
+    assert model("~model.res_block") == model("model=planned", "~model.res_block")
+    assert model("model.norm=none") == model() | {"norm": "none"}
+    assert model("model=auto", "model.dropout=0.1")["_target_"] == "medtrain.PlannedUNet"
+
+
 def test_demo_is_the_default_only_for_generated_data():
     assert load_config() == load_config(overrides=["+config"]) == load_config("demo")
     assert load_config(overrides=["data.root=scans"]).data.patch_size is None

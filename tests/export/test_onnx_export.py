@@ -87,3 +87,13 @@ def test_a_model_that_is_not_the_network_is_not_kept(tmp_path, fault, error, mes
     with pytest.raises(error, match=message):
         export(run, tmp_path / "out", "onnx", trust_code=True)
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_2d_planned_network_with_position_takes_windows_of_any_size(tmp_path):
+    flat = {"patch_size": (8, 8, 1), "strides": ((2, 2, 1),) * 2, "kernels": ((3, 3, 1),) * 2, "slice_axis": 2}
+    plan = small_plan(window_voxels=10**6, position_axes=("left-right",), **flat)
+    levels = {"widths": [4, 4], "pooling": [[2, 2, 1]] * 2, "kernels": [[3, 3, 1]] * 2, "depths": [1, 1]}
+    untrained_run(tmp_path / "run", plan, {"_target_": "medtrain.PlannedUNet", "slice_axis": 2, **levels})
+    export(tmp_path / "run", tmp_path / "out", "onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
+    assert session.run(None, {"image": np.zeros((1, 2, 20, 12, 7), np.float32)})[0].shape == (1, 3, 20, 12, 7)

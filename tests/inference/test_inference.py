@@ -9,15 +9,21 @@ from torch.nn import functional
 
 from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.postprocess import largest_component
+from medtrain.imaging.postprocess import PartRule, largest_component, most_lenient, remove_stray_parts
 from medtrain.inference.segmenter import Segmenter, segment_together
-from medtrain.inference.windows import spans
+from medtrain.inference.windows import shared_voxels, spans, window_size
 from medtrain.planning import grid_mapping
 from medtrain.planning.grid_mapping import GridMapping
+from medtrain.planning.plan import Normalization
+from medtrain.planning.preprocess import preprocess
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 shapes = st.tuples(*[st.integers(1, 21)] * 3)
 REGIONS = LabelSet({"whole": (1, 2, 4), "core": (2, 4), "enhancing": (4,)}, (1, 2, 4))
+
+
+def resizing(scan_shape, shape):
+    return GridMapping(scan_shape, (1, 1, 1), (0, 0, 0), scan_shape, shape)
 
 
 def noise(shape):
@@ -38,7 +44,7 @@ class Calling(torch.nn.Module):
 def probabilities(network, plan, image, shape=None, **options):
     kept = np.empty((plan.out_channels, *(shape or image.shape[1:])), np.float32)
     segment_together(
-        [Segmenter(network, plan, "cpu", **options)], [image], GridMapping(kept.shape[1:], image.shape[1:]), kept
+        [Segmenter(network, plan, "cpu", **options)], [image], resizing(kept.shape[1:], image.shape[1:]), kept
     )
     return kept
 
@@ -46,7 +52,8 @@ def probabilities(network, plan, image, shape=None, **options):
 @seeded
 @given(st.integers(1, 200), st.integers(1, 40), st.floats(0, 0.9))
 def test_windows_are_the_fewest_that_overlap_enough_and_their_weights_add_up_to_one(size, patch, overlap):
-    found = spans(size, patch, overlap, torch.device("cpu"))
+    shared = shared_voxels(small_plan(patch_size=(patch,) * 3), overlap)[0]
+    found = spans(size, patch, shared, torch.device("cpu"))
     total = torch.zeros(size)
     for span in found:
         total[span.in_volume] += span.weight
@@ -79,7 +86,7 @@ def test_streamed_equals_whole(grid, shape, classes, piece_bytes, strips, window
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grid_mapping, "PIECE_BYTES", piece_bytes)
         streamed = np.empty(expected.shape, np.float32)
-        mask = segment_together([segmenter], [image], GridMapping(shape, grid), streamed)
+        mask = segment_together([segmenter], [image], resizing(shape, grid), streamed)
     np.testing.assert_allclose(streamed, expected, atol=1e-5)
     np.testing.assert_array_equal(mask, np.array(plan.labels.values)[streamed.argmax(0)])
 
@@ -94,7 +101,7 @@ def test_regions_are_painted_in_order():
     network = Calling(lambda batch: torch.cat([batch - 0.5, batch - 1.5, batch - 2.5], dim=1))
     image = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)
     mask = Segmenter(network, small_plan(labels=REGIONS, activation="sigmoid"), "cpu").segment(
-        image, GridMapping((4, 1, 1), (4, 1, 1))
+        image, resizing((4, 1, 1), (4, 1, 1))
     )
     assert mask.ravel().tolist() == [0, 1, 2, 4]
 
@@ -149,7 +156,7 @@ def test_an_ensemble_averages_probabilities():
     segment_together(
         [Segmenter(each, small_plan(), "cpu") for each in networks],
         [image] * 3,
-        GridMapping(shape, image.shape[1:]),
+        resizing(shape, image.shape[1:]),
         found,
     )
     expected = np.mean([probabilities(each, small_plan(), image, shape) for each in networks], axis=0)
@@ -182,3 +189,77 @@ def test_each_label_keeps_its_largest_part():
 
 def test_a_stray_part_of_an_inner_region_falls_back_to_the_region_around_it():
     assert largest_component(line(4, 0, 1, 2, 4, 2, 1, 2, 1), REGIONS).ravel().tolist() == [0, 0, 1, 2, 4, 2, 1, 1, 1]
+
+
+@seeded
+@given(st.tuples(*[st.integers(1, 300)] * 3), st.integers(1, 10**6), st.floats(0, 0.9), st.booleans())
+def test_large_windows_suit_the_network_and_stay_within_their_limit(shape, limit, overlap, is_2d):
+    flat = {"patch_size": (8, 8, 1), "strides": ((2, 2, 1),) * 2, "slice_axis": 2} if is_2d else {}
+    plan = small_plan(window_voxels=limit, **flat)
+    window = np.array(window_size(shape, plan, overlap))
+    assert not (window % np.prod(plan.strides, axis=0)).any()
+    assert (window >= plan.patch_size).all()
+    assert window.prod() <= max(limit, np.prod(plan.patch_size))
+
+
+@pytest.mark.parametrize(("limit", "calls"), [(10**6, [1]), (3000, range(2, 20)), (None, [144])])
+def test_position_channels_do_not_depend_on_the_windows(limit, calls):
+    plan = small_plan(position_axes=("left-right", "inferior-superior"), window_voxels=limit)
+    seen = []
+    network = Calling(lambda batch: seen.append(batch.shape) or batch)
+    found = probabilities(network, plan, np.zeros((1, 27, 26, 19), np.float32), window_batch=1)
+    np.testing.assert_allclose(np.log(found[1] / found[0])[:, 3, 4], np.linspace(-26 / 27, 26 / 27, 27), atol=1e-5)
+    np.testing.assert_allclose(np.log(found[2] / found[0])[5, 6], np.linspace(-18 / 19, 18 / 19, 19), atol=1e-5)
+    assert len(seen) in calls
+
+
+def test_members_of_an_ensemble_may_have_different_windows():
+    network, image = convolution(3), noise((21, 9, 10))
+    plans = [small_plan(), small_plan(patch_size=(12, 8, 8)), small_plan(window_voxels=10**6)]
+    found = np.empty((3, 21, 9, 10), np.float32)
+    members = [Segmenter(network, plan, "cpu") for plan in plans]
+    segment_together(members, [image] * 3, resizing((21, 9, 10), (21, 9, 10)), found)
+    np.testing.assert_allclose(found, np.mean([probabilities(network, plan, image) for plan in plans], 0), atol=1e-6)
+
+
+@pytest.mark.parametrize(("air", "border"), [(0, 0), (-1000, 0), (-1000, -1000), (3, 0)])
+def test_a_blank_border_changes_nothing_and_is_background(air, border):
+    plan = small_plan(crop=True, antialias=True, spacing=(1.3, 2.4, 1.0), normalization=(Normalization("zscore"),))
+    scan = np.pad(50 + 10 * noise((11, 12, 9)), [(0, 0), (1, 0), (0, 2), (1, 1)], constant_values=air)
+    margins = [(3, 5), (0, 7), (2, 0)]
+    results = []
+    for voxels in (scan, np.pad(scan, [(0, 0), *margins], constant_values=border)):
+        image, mapping = preprocess(voxels, (1, 1, 1), plan)
+        kept = np.full((3, *voxels.shape[1:]), np.nan, np.float32)
+        results.append((segment_together([Segmenter(convolution(3), plan, "cpu")], [image], mapping, kept), kept))
+    (tight, _), (padded, padded_probabilities) = results
+    assert tight.any()
+    np.testing.assert_array_equal(padded, np.pad(tight, margins))
+    np.testing.assert_allclose(padded_probabilities.sum(0), 1, atol=1e-5)
+    np.testing.assert_array_equal(np.array(plan.labels.values)[padded_probabilities.argmax(0)], padded)
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept"),
+    [
+        (PartRule(205, 1, 0), [5, 2, 0, 0]),
+        (PartRule(205, 2, 0), [5, 2, 4, 0]),
+        (PartRule(205, None, 0), [5, 2, 4, 1]),
+        (PartRule(205, None, 0.012), [5, 0, 4, 0]),
+        (PartRule(205, 1, 1), [0, 0, 0, 0]),
+    ],
+)
+def test_stray_parts_go_by_rule_and_a_piece_near_the_main_part_stays(rule, kept):
+    places = [slice(0, 5), slice(7, 9), slice(20, 24), slice(40, 41)]
+    mask = line(*[0] * 50, 850)
+    for place in places:
+        mask[place] = 205
+    remove_stray_parts(mask, label_set(205, 850), [rule], (4, 1, 1))
+    assert [np.count_nonzero(mask[place]) for place in places] == kept
+    assert mask[-1] == 850
+
+
+def test_an_ensemble_removes_only_what_all_its_members_would():
+    first = [PartRule(1, 1, 0.5), PartRule(2, 1, 0.1), PartRule(3, 1, 0.1)]
+    second = [PartRule(1, 2, 0.2), PartRule(2, None, 0.3)]
+    assert most_lenient([first, second]) == [PartRule(1, 2, 0.2), PartRule(2, None, 0.1)]

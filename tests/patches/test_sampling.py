@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -71,3 +72,17 @@ def test_augmentation_keeps_what_an_earlier_transform_did():
         sample = augment({"image": image + 100, "label": label / 3, "source": source})
         assert sample["image"].median() > 50
         assert sample["label"].unique().tolist() == [0, 1]
+
+
+def test_the_share_of_patches_on_a_label_holds_when_most_cases_are_empty(tmp_path):
+    for number in range(10):
+        label = np.zeros((30, 30, 30), np.uint8)
+        label[4:8, 20:24, 10:14] = number < 3
+        for folder, voxels in (("images", np.random.default_rng(number).random(label.shape)), ("labels", label)):
+            (tmp_path / "data" / folder).mkdir(parents=True, exist_ok=True)
+            nib.save(nib.Nifti1Image(voxels, np.eye(4)), tmp_path / "data" / folder / f"{number}.nii")
+    settings = [f"data.root={tmp_path / 'data'}", "data.foreground_share=0.5", "transforms=none", "model=auto"]
+    with medtrain.build_engines(medtrain.load_config("smoke", [f"run.dir={tmp_path / 'run'}", *settings])) as engines:
+        batches = list(engines.trainer.data_loader)
+    assert all(label.any() for batch in batches for label in batch["label"][1::2])
+    assert len({name for batch in batches for name in batch["case"]}) > 3

@@ -1,46 +1,24 @@
 import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plans import label_set, small_plan
+from plans import CPU, GPU, case_stats, plan_for, small_plan
 
-from medtrain.config.schema import ANATOMICAL_AXES, Config, DataConfig, LaunchConfig, TrainerConfig, ValidationConfig
-from medtrain.datasets.dataset import CaseStats, Dataset, Split
+from medtrain.config.schema import ANATOMICAL_AXES, DataConfig, LaunchConfig, TrainerConfig, ValidationConfig
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
+from medtrain.planning.describe import describe_plan
 from medtrain.planning.plan import Normalization, Plan
-from medtrain.planning.planner import Hardware, describe_plan, make_plan
+from medtrain.planning.planner import Hardware
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
-CPU, GPU = Hardware("cpu", 16 * 2**30), Hardware("cuda", 24 * 2**30)
 CENTRE = (0.5, 0.5, 0.5)
-CASE = CaseStats(
-    digest="",
-    shape=(35, 50, 36),
-    spacing=(1.0, 1.0, 1.0),
-    label_voxels={1: 900, 2: 800},
-    intensity_range=((0.0, 700.0),),
-    foreground_sample=(tuple(np.linspace(20, 220, 201)),),
-    label_centres={1: CENTRE, 2: CENTRE},
-    label_thickness={1: (7.0, 7.0, 7.0), 2: (7.0, 7.0, 7.0)},
-    label_parts={1: (900,), 2: (800,)},
-    content=((0, 35), (0, 50), (0, 36)),
-    labelled_outside_content=0,
-    intensity_percentiles=((7.0, 100.0, 200.0, 300.0, 690.0),),
-)
-LARGE = replace(CASE, shape=(512, 512, 400))
-
-
-def plan_for(cases=(CASE,), hardware=CPU, labels=None, channel="channel 0", unseen=(), **sections):
-    stats = {f"patient_{number}": case for number, case in enumerate([*cases, *unseen])}
-    names = tuple(stats)
-    dataset = Dataset(Path("/private"), {}, stats, (channel,), labels or label_set(1, 2), (), ())
-    return make_plan(dataset, Split(names[: len(cases)], names[len(cases) :]), Config(**sections), hardware)
+CASE, LARGE = case_stats(), case_stats((512, 512, 400))
+OTHER_MODEL = {"_target_": "monai.networks.nets.UNet"}
 
 
 def named(*names):
@@ -48,8 +26,8 @@ def named(*names):
 
 
 def assert_network_fits(plan):
-    assert len(plan.features) == len(plan.strides) == len(plan.kernels) >= 3
-    assert plan.strides[0] == (1, 1, 1)
+    assert len(plan.features) == len(plan.strides) == len(plan.kernels) >= (2 if plan.planned_unet else 3)
+    assert plan.planned_unet or plan.strides[0] == (1, 1, 1)
     bottom, remainder = np.divmod(plan.patch_size, np.prod(plan.strides, axis=0))
     assert not remainder.any()
     assert bottom.prod() > 1
@@ -58,7 +36,9 @@ def assert_network_fits(plan):
 @seeded
 @given(st.tuples(*[st.integers(1, 700)] * 3), st.tuples(*[st.floats(0.1, 10)] * 3), st.sampled_from([CPU, GPU]))
 def test_any_dataset_gets_a_patch_that_its_network_and_the_stock_ones_take(shape, spacing, hardware):
-    plan = plan_for([replace(CASE, shape=shape, spacing=spacing)], hardware)
+    cases = [case_stats(shape, spacing=spacing)]
+    assert_network_fits(plan_for(cases, hardware))
+    plan = plan_for(cases, hardware, model=OTHER_MODEL)
     assert_network_fits(plan)
     assert all(edge % 8 == 0 for edge in plan.patch_size)
     assert 8**3 < math.prod(plan.patch_size) <= (64 if hardware is CPU else 128) ** 3
@@ -82,7 +62,7 @@ def test_a_patch_that_cannot_be_halved_twice_is_refused():
 
 
 def test_the_recipe_follows_the_device_and_its_memory():
-    small, large = plan_for([CASE] * 168), plan_for([LARGE] * 40, GPU)
+    small, large = plan_for([CASE] * 168, model=OTHER_MODEL), plan_for([LARGE] * 40, GPU)
     assert (small.patch_size, small.features, small.batch_size) == ((32, 48, 32), (8, 16, 32, 64), 2)
     assert (small.max_steps, small.validate_every, small.steps_per_epoch) == (1000, 250, 84)
     assert (large.patch_size, large.features[-1], large.steps_per_epoch, large.augmentation) == (
@@ -114,9 +94,10 @@ def test_what_the_user_set_is_kept_even_when_it_is_zero_or_empty():
 
 
 def test_thick_slices_are_kept_and_pooled_late():
-    plan = plan_for([replace(CASE, shape=(512, 512, 24), spacing=(0.5, 0.5, gap)) for gap in (3, 3, 5, 5, 6)])
+    plan = plan_for([case_stats((512, 512, 24), spacing=(0.5, 0.5, gap)) for gap in (3, 3, 5, 5, 6)], GPU)
     assert plan.spacing == (0.5, 0.5, 3.0)
     assert plan.strides[1] == (2, 2, 1)
+    assert plan.slice_axis is None
     assert (plan.kernels[0], plan.kernels[-1]) == ((3, 3, 1), (3, 3, 3))
 
 
@@ -128,7 +109,8 @@ def test_augmentation_grows_with_the_passes_over_the_data():
 
 
 def test_rare_foreground_is_sampled_more():
-    assert plan_for([LARGE]).foreground_share > plan_for([CASE]).foreground_share
+    rare, common = (plan_for([case], model=OTHER_MODEL).foreground_share for case in (LARGE, CASE))
+    assert rare > common
 
 
 @pytest.mark.parametrize(
@@ -141,7 +123,7 @@ def test_rare_foreground_is_sampled_more():
     ],
 )
 def test_ct_is_recognised_by_name_or_range(channel, extremes, scheme):
-    (found,) = plan_for([replace(CASE, intensity_range=(extremes,))], channel=channel).normalization
+    (found,) = plan_for([replace(CASE, intensity_range=(extremes,))], channel=channel, model=OTHER_MODEL).normalization
     assert found.scheme == scheme
     if scheme == "ct":
         assert (found.low, found.high, found.mean) == (21, 219, 120)
@@ -200,7 +182,7 @@ def test_a_saved_plan_is_readable_private_and_complete(tmp_path, capsys):
     plan.save(tmp_path / "plan.json")
     text = (tmp_path / "plan.json").read_text(encoding="utf-8")
     assert Plan.load(tmp_path / "plan.json") == plan
-    assert '"format": 1' in text
+    assert '"format": 2' in text
     assert '"patch_size": [32, 48, 32]' in text
     assert "patient" not in text
     assert "private" not in text
@@ -211,7 +193,7 @@ def test_a_saved_plan_is_readable_private_and_complete(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade medtrain"),
+        ({"format": 3}, "Upgrade medtrain"),
         ({"labels": {}}, "lacks 'structures'"),
         ({"spacing": [1, 0, 1]}, "'spacing'"),
         ({"activation": "relu"}, "'activation'"),

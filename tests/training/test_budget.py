@@ -1,26 +1,50 @@
 """Plans that are fitted to a time. How well they keep it is measured in benchmarks/, not here."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from jobs import assert_same_bits, component, history, summary
 
 import medtrain
-from medtrain.training.budget import LADDERS, _climb
+from medtrain.handlers.clock import FollowClock
+from medtrain.handlers.progress import Progress
+from medtrain.planning.pace import schedule_position
+from medtrain.planning.recipes import ladder
+from medtrain.training.budget import _climb
 
 
 @pytest.mark.parametrize(
     ("budget", "rung", "timings"), [(10, 0, 1), (1500, 0, 2), (3000, 1, 2), (8000, 2, 3), (10**6, 3, 4)]
 )
 def test_the_largest_recipe_that_gets_its_steps_is_taken(budget, rung, timings):
-    recipes, timed = [recipe for _, recipe in LADDERS["cpu"]], []
+    recipes, timed = ladder("cpu", planned_unet=False), []
 
-    def steps_within_budget(recipe, _likely_steps):
+    def steps_within_budget(recipe):
         timed.append(recipe)
         return budget // 2 ** recipes.index(recipe)
 
-    assert _climb(LADDERS["cpu"], steps_within_budget, 1) == (recipes[rung], budget // 2**rung)
+    assert _climb(recipes, steps_within_budget) == (recipes[rung], budget // 2**rung)
     assert len(timed) == timings
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.1, 0.1), (0.3, 0.3), (0.03, 0.03), (0.1, 0.25), (0.2, 0.05)])
+def test_the_clock_is_kept_when_the_estimate_is_wrong_or_the_machine_changes_speed(before, after):
+    progress, now = Progress(last_step=1000, pace=((0, 1000),)), 0.0
+    stopwatch = SimpleNamespace(training_seconds=lambda: now, measuring=nullcontext)
+    clock = FollowClock(100, None, progress, SimpleNamespace(gather=lambda value: [value]), stopwatch)
+    positions = []
+    while not progress.is_over:
+        now += before if now < 70 else after
+        progress.step += 1
+        positions.append(schedule_position(progress.pace, progress.step))
+        clock._check()
+    assert now == pytest.approx(100, rel=0.02)
+    assert len(progress.pace) < 60
+    assert positions == sorted(positions)
+    assert positions[-1] == 1000
+    assert positions == [schedule_position(progress.pace, step + 1) for step in range(progress.step)]
 
 
 def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
@@ -34,7 +58,10 @@ def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
     assert (plan["budget"], plan["batch_size"]) == ("5s", 3)
     later = [start("SIGTERM", 2).wait(143), start("SIGTERM", 2).wait()]
     assert not any("Timing" in job.output for job in later)
-    assert summary(killed.run)["step"] == len(history(killed.run)) == plan["max_steps"]
+    ended = json.loads((killed.run / "plan.json").read_text())
+    assert summary(killed.run)["step"] == len(history(killed.run)) == ended["max_steps"]
+    assert ended["pace"][0] == [0, plan["max_steps"]]
+    assert len(ended["pace"]) > 1
 
     repeat = jobs.start("train", f"+config={killed.run / 'config.yaml'}", "run.dir=again", "handlers.fault=null").wait()
     assert_same_bits(jobs.folder / "again", killed.run)
@@ -43,3 +70,9 @@ def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
         medtrain.train(
             medtrain.load_config("smoke", [f"run.dir={killed.run}", "trainer.budget=9s", "trainer.batch_size=3"])
         )
+
+    own_config = [f"run.dir={killed.run}", "handlers.fault=null", "launch.nproc=1"]
+    assert medtrain.train(medtrain.load_config(killed.run / "config.yaml", own_config))["step"] == ended["max_steps"]
+    longer = [*own_config, f"trainer.max_steps={ended['max_steps'] + 3}"]
+    assert medtrain.train(medtrain.load_config(killed.run / "config.yaml", longer))["step"] == ended["max_steps"] + 3
+    assert history(killed.run)[-1]["lr"] > 0

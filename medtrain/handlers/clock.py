@@ -1,0 +1,55 @@
+"""Keeping a time budget, by moving the run's last step as the machine turns out faster or slower."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ignite.engine import Engine
+
+from medtrain.distributed.world import World
+from medtrain.handlers.events import RunEvents
+from medtrain.handlers.progress import Progress, Stopwatch
+
+CHECKS = 200
+"""In a whole run. Each costs one small collective."""
+READINGS_FOR_SPEED = 20
+TOLERANCE = 0.1
+"""Of the steps that are left. A smaller error waits, which keeps the record short."""
+
+
+@dataclass(eq=False)
+class FollowClock:
+    """Rank 0's clock decides for all ranks. Each decision goes into `progress.pace`, which checkpoints keep.
+
+    The weights depend on the clock only through that list, so `record` stores it for the run to be repeated.
+    """
+
+    budget_seconds: float
+    record: Callable[[], None]
+    progress: Progress
+    world: World
+    stopwatch: Stopwatch
+    _readings: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=READINGS_FOR_SPEED))
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(RunEvents.STEP_ENDED, self._check)
+        trainer.add_event_handler(RunEvents.LOOP_ENDED, self._record)
+
+    def _check(self) -> None:
+        progress = self.progress
+        stride = max(progress.last_step // CHECKS, 1)
+        if progress.is_over or progress.step % stride:
+            return
+        now = self.stopwatch.training_seconds()
+        with self.stopwatch.measuring("communication"):
+            self._readings.append((progress.step, self.world.gather(now)[0]))
+        if len(self._readings) < 3:
+            return
+        (first_step, then), (step, now) = self._readings[0], self._readings[-1]
+        affordable = max(round((self.budget_seconds - now) * (step - first_step) / (now - then)), 1)
+        left = progress.last_step - step
+        if abs(affordable - left) > max(TOLERANCE * left, stride):
+            progress.move_last_step(step + affordable)
+
+    def _record(self) -> None:
+        self.world.on_main(self.record)

@@ -1,0 +1,42 @@
+"""Post-processing rules, from the connected parts of the training labels. No prediction is looked at."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from medtrain.datasets.dataset import CaseStats
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import PartRule
+
+FEWEST_CASES = 5
+"""Fewer cases do not show what a structure is like."""
+MOST_COUNTED_PARTS = 2
+USUAL_SHARE = 0.95
+SMALLEST_PART_MARGIN = 0.1
+"""A predicted part may be this share of a small labelled one."""
+
+
+def significant_parts(sizes: Sequence[int]) -> np.ndarray:
+    """The voxel counts of a label's parts, without the specks that drawing leaves behind."""
+    counts = np.array(sizes)
+    shares = counts / counts.sum()
+    return counts[(shares >= 0.02) | ((shares >= 0.001) & (counts >= 10))]
+
+
+def part_rules(labels: LabelSet, cases: Sequence[CaseStats]) -> tuple[PartRule, ...]:
+    # A value of a region, such as a tumour's rim, is cut into pieces by the others, and a removed one would be a hole.
+    if labels.has_regions:
+        return ()
+    rules = (_rule(value, [case for case in cases if value in case.label_parts]) for value in labels.values[1:])
+    return tuple(filter(None, rules))
+
+
+def _rule(value: int, cases: Sequence[CaseStats]) -> PartRule | None:
+    if len(cases) < FEWEST_CASES:
+        return None
+    counts = [len(significant_parts(case.label_parts[value])) for case in cases]
+    usual = int(np.quantile(counts, USUAL_SHARE, method="higher"))
+    millilitres = [size * math.prod(case.spacing) / 1000 for case in cases for size in case.label_parts[value]]
+    smallest = SMALLEST_PART_MARGIN * float(np.quantile(millilitres, 1 - USUAL_SHARE, method="lower"))
+    return PartRule(value, usual if 0 < usual <= MOST_COUNTED_PARTS else None, float(f"{smallest:.3g}"))

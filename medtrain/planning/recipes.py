@@ -1,0 +1,127 @@
+"""The scales at which a run can be planned, from seconds on a CPU to days on GPUs."""
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Recipe:
+    fewest_steps: int
+    """A time budget takes the largest recipe that gets this many steps."""
+    features: tuple[int, ...]
+    """Per level; a small patch uses only the first few."""
+    patch_voxels: int
+    scan_voxels: float
+    """Training at this scale can learn scans of about this size. Larger ones are coarsened, if their labels allow."""
+    step_voxels: int = 0
+    """A batch holds about this many voxels, and at least two patches."""
+    largest_batch: int = 32
+    patch_covers_volume: bool = False
+    steps: int = 1000
+    """When the run has neither a budget nor a number of steps."""
+    steps_per_epoch: int | None = None
+    """`None` is one patch per training case."""
+    validations: int = 4
+    fully_augmented_from_steps: float = math.inf
+
+    # The rest is for the planned network alone.
+    depths: tuple[int, ...] = ()
+    learning_rate: float = 0.004
+    slice_pixels: int | None = None
+    """The size of a 2D patch. `None` where there is the time for 3D, whatever the slices' thickness."""
+    full_resolution: bool = False
+    """Whether the first level runs at the image's resolution, and not at half of it."""
+
+
+_SECONDS = Recipe(
+    fewest_steps=0,
+    features=(16, 32, 64, 96),
+    depths=(1, 2, 2, 2),
+    patch_voxels=32**3,
+    slice_pixels=96**2,
+    step_voxels=2**16,
+    scan_voxels=2**18,
+)
+_MINUTES = Recipe(
+    fewest_steps=1_000,
+    features=(24, 48, 64, 96),
+    depths=(1, 2, 2, 2),
+    patch_voxels=32 * 32 * 48,
+    slice_pixels=128**2,
+    step_voxels=3 * 2**15,
+    scan_voxels=3 * 2**18,
+    steps=2_500,
+)
+_AN_HOUR = Recipe(
+    fewest_steps=5_000,
+    features=(32, 64, 96, 128, 192),
+    depths=(2, 2, 2, 2, 2),
+    learning_rate=0.002,
+    patch_voxels=48 * 48 * 64,
+    slice_pixels=128**2,
+    step_voxels=3 * 2**16,
+    scan_voxels=2**21,
+)
+_MINUTES_ON_A_GPU = Recipe(
+    fewest_steps=10_000,
+    features=(48, 96, 192, 256, 320),
+    depths=(2, 4, 4, 4, 4),
+    learning_rate=0.001,
+    patch_voxels=96**3,
+    slice_pixels=256**2,
+    step_voxels=2**20,
+    scan_voxels=2**23,
+    patch_covers_volume=True,
+    steps_per_epoch=250,
+    validations=10,
+    fully_augmented_from_steps=10_000,
+)
+_HOURS_ON_A_GPU = Recipe(
+    fewest_steps=20_000,
+    features=(32, 64, 128, 256, 320, 320),
+    depths=(2, 6, 8, 12, 12, 12),
+    learning_rate=0.001,
+    full_resolution=True,
+    patch_voxels=128**3,
+    step_voxels=8 * 128**3,
+    largest_batch=8,
+    scan_voxels=math.inf,
+    patch_covers_volume=True,
+    steps=50_000,
+    steps_per_epoch=250,
+    validations=20,
+    fully_augmented_from_steps=10_000,
+)
+_PLANNED_LADDER = [_SECONDS, _MINUTES, _AN_HOUR, _MINUTES_ON_A_GPU, _HOURS_ON_A_GPU]
+
+# Other networks run their first level at full resolution, so they are narrower for the same time.
+_OTHER_ON_CPU = Recipe(0, features=(8, 16, 32, 64, 128), patch_voxels=64**3, scan_voxels=2**20)
+_OTHER_ON_GPU = replace(_HOURS_ON_A_GPU, fewest_steps=5_000, depths=())
+_MIDDLE_WIDTH = (16, 32, 64, 128, 256)
+_OTHER_LADDERS = {
+    "cpu": [
+        replace(_OTHER_ON_CPU, patch_voxels=32**3, scan_voxels=2**19),
+        replace(_OTHER_ON_CPU, fewest_steps=1_000, features=_MIDDLE_WIDTH, patch_voxels=32**3),
+        replace(_OTHER_ON_CPU, fewest_steps=1_800, features=_MIDDLE_WIDTH, scan_voxels=2**21),
+        replace(_OTHER_ON_CPU, fewest_steps=10_000, features=_OTHER_ON_GPU.features, scan_voxels=2**23),
+    ],
+    "cuda": [
+        replace(_OTHER_ON_GPU, fewest_steps=0, features=_MIDDLE_WIDTH, patch_voxels=64**3, scan_voxels=2**21),
+        replace(_OTHER_ON_GPU, fewest_steps=1_500, features=_MIDDLE_WIDTH, patch_voxels=96**3, scan_voxels=2**23),
+        _OTHER_ON_GPU,
+    ],
+}
+
+
+def ladder(device: str, planned_unet: bool) -> list[Recipe]:
+    """Ever larger recipes, for a time budget to choose from."""
+    return _PLANNED_LADDER if planned_unet else _OTHER_LADDERS[device]
+
+
+def recipe_without_budget(device: str, planned_unet: bool, steps: int | None) -> Recipe:
+    if not planned_unet:
+        return _OTHER_ON_CPU if device == "cpu" else _OTHER_ON_GPU
+    if device != "cpu":
+        return _HOURS_ON_A_GPU
+    on_cpu = [_SECONDS, _MINUTES, _AN_HOUR]
+    return [recipe for recipe in on_cpu if recipe.fewest_steps <= (steps or _MINUTES.steps)][-1]

@@ -1,0 +1,105 @@
+"""How the plan trades resolution, dimension and context on scans that do not fit in one patch."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from plans import GPU, case_stats, plan_for
+
+from medtrain.config.schema import ANATOMICAL_AXES, DataConfig, TrainerConfig
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import PartRule
+from medtrain.planning.describe import describe_plan
+from medtrain.planning.preprocess import normalize
+
+BULKY = {1: (40.0,) * 3, 2: (30.0,) * 3}
+ORGANS = case_stats((256, 256, 200), label_thickness=BULKY, label_parts={1: (90_000,), 2: (40_000,)})
+
+
+def test_large_organs_are_coarsened_less_the_more_time_there_is(capsys):
+    plans = [plan_for([ORGANS], trainer=TrainerConfig(max_steps=steps)) for steps in (300, 3000, 30_000)]
+    short, middle, long = (plan.spacing[0] for plan in plans)
+    assert short > middle > long > plan_for([ORGANS], GPU).spacing[0] == 1
+    assert plans[0].features[0] < plans[1].features[0] < plans[2].features[0]
+    describe_plan(plans[1])
+    assert "2.6×2.6×2.6 mm: coarser than the scans" in capsys.readouterr().out
+
+
+def test_a_thin_structure_limits_the_coarsening():
+    plan = plan_for([replace(ORGANS, label_thickness=BULKY | {2: (3.5, 20, 20)})])
+    assert plan.spacing == (1.7, 1.7, 1.7)
+    assert "3.5 mm" in plan.reasons["spacing"]
+
+
+def test_small_lesions_keep_their_resolution_even_beside_a_large_one():
+    plan = plan_for([replace(ORGANS, label_parts={1: (90_000,), 2: (20_000, 60, 40, 30, 25)})])
+    assert plan.spacing == (1, 1, 1)
+    assert "lesions" in plan.reasons["spacing"]
+
+
+def test_a_given_patch_keeps_the_voxels_that_it_counts():
+    assert plan_for([ORGANS], data=DataConfig(patch_size=[64, 64, 64])).spacing == (1, 1, 1)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_thick_slices_get_a_2d_network_unless_there_is_time_or_they_run_different_ways(axis):
+    def stack(along):
+        shape, spacing = (tuple(np.roll(each, along).tolist()) for each in ((10, 200, 200), (8.0, 1.0, 1.0)))
+        return case_stats(shape, spacing=spacing)
+
+    plan = plan_for([stack(axis)] * 5)
+    assert (plan.slice_axis, plan.patch_size[axis]) == (axis, 1)
+    assert {each[axis] for each in plan.strides + plan.kernels} == {1}
+    assert plan_for([stack(axis)] * 5, GPU).slice_axis is None
+    assert plan_for([stack(axis)] * 3 + [stack(axis + 1)] * 2).slice_axis is None
+    assert plan_for([stack(axis)] * 5, data=DataConfig(spacing=[1, 1, 1])).slice_axis is None
+
+
+def test_a_plan_is_the_same_when_its_own_choices_are_given_back():
+    cases = [case_stats((300, 300, 12), spacing=(1.0, 1.0, 9.0), label_thickness=BULKY)] * 6
+    plan = plan_for(cases)
+    assert plan_for(cases, data=DataConfig(spacing=list(plan.spacing), patch_size=list(plan.patch_size))) == plan
+
+
+def test_scans_are_not_cropped_if_that_would_cut_off_labels():
+    assert plan_for().crop
+    assert not plan_for([case_stats(labelled_outside_content=100)]).crop
+
+
+def test_position_is_an_input_only_where_labels_keep_their_sides():
+    def framed(shift):
+        return replace(ORGANS, label_centres={1: (0.3 + shift, 0.5, 0.5), 2: (0.6 + shift, 0.5, 0.5)})
+
+    assert plan_for([framed(0)] * 6).position_axes == ANATOMICAL_AXES[:1]
+    assert plan_for([framed(-0.15), framed(0.15)] * 3).position_axes == ()
+    assert plan_for([framed(0)] * 6, transforms={"_target_": "monai.transforms.RandFlipd"}).position_axes == ()
+
+
+def test_postprocessing_follows_the_training_labels():
+    organ_and_lesions = case_stats(label_parts={1: (5000, 2), 2: (900, 300, 40, 20)})
+    assert plan_for([organ_and_lesions] * 5).postprocessing == (PartRule(1, 1, 0.0002), PartRule(2, None, 0.002))
+    pair = case_stats(label_parts={1: (5000, 4000), 2: (800,)})
+    assert [rule.most_parts for rule in plan_for([pair] + [case_stats()] * 9).postprocessing] == [2, 1]
+    assert plan_for([pair] * 4).postprocessing == ()
+    assert plan_for([pair] * 5, data=DataConfig(postprocess=False)).postprocessing == ()
+    assert plan_for([pair] * 5, labels=LabelSet({"whole": (1, 2), "core": (2,)}, (1, 2))).postprocessing == ()
+
+
+@pytest.mark.parametrize("padding", [-1024.0, -3024.0, -32768.0])
+def test_ct_is_known_under_any_padding_and_keeps_soft_tissue_apart_beside_bone(padding):
+    labelled = np.concatenate([np.linspace(20, 60, 100), np.linspace(200, 1500, 100)])
+    case = case_stats(
+        intensity_range=((padding, 2500.0),),
+        intensity_percentiles=((-1000.0, -950.0, -100.0, 40.0, 900.0),),
+        foreground_sample=(tuple(labelled),),
+    )
+    (scaling,) = plan_for([case]).normalization
+    padded, air, fat, muscle, bone = normalize(np.array([[[padding, -1000, -100, 50, 1000]]]), scaling).ravel()
+    assert scaling.scheme == "ct"
+    assert padded == air < fat < muscle < bone
+    assert muscle - fat > (bone - air) / 4
+
+
+def test_exact_mode_gets_a_network_and_a_loss_that_keep_samples_apart():
+    plain, exact = plan_for(), plan_for(trainer=TrainerConfig(exact=True))
+    assert (plain.norm, plain.batch_dice, exact.norm, exact.batch_dice) == ("batch", True, "none", False)
