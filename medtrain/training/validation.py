@@ -115,8 +115,8 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
                 raise _Signalled
             yield output
 
-    def _iteration(self, engine: Any, batch: dict[str, list[str]]) -> EngineOutput:
-        experiment, name = self._experiment, batch["case"][0]
+    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> EngineOutput:
+        experiment, name = self._experiment, batchdata["case"][0]
         random = generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name))
         seed_globals(random, self._world.device)
         case, files = experiment.cache.open(name), experiment.dataset.cases[name]
