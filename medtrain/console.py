@@ -114,8 +114,10 @@ class ProgressBar:
             ProgressBar._active.update(self._task, completed=done, total=self.total, detail=detail)
         elif force_line or now - self._last_line >= PLAIN_LINE_SECONDS:
             self._last_line = now
-            left = (now - self._started) / max(done - self._done_at_start, 1) * (self.total - done)
-            parts = [f"{self._title} {done}/{self.total}", detail, f"{clock(left)} left"]
+            parts = [f"{self._title} {done}/{self.total}", detail]
+            if done > self._done_at_start:
+                left = (now - self._started) / (done - self._done_at_start) * (self.total - done)
+                parts.append(f"{clock(left)} left")
             terminal.print("  ".join(filter(None, parts)), soft_wrap=True)
 
     def __exit__(self, *_: object) -> None:

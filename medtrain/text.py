@@ -1,6 +1,21 @@
-"""Small pieces of the sentences in messages."""
+"""Small pieces of the sentences in messages, and names as cells of a table."""
 
+import re
 from collections.abc import Iterable
+
+TEXT_MARK = "'"
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+)
+_CONVERTED_BY_SPREADSHEETS = re.compile(
+    rf"""
+    \W.*                                                # a formula, a sign, a currency, or the mark itself
+    | (\d|{_MONTH}) (\d|\W|{_MONTH}|[etz]|[ap]m?)*      # a number, a date or a time
+    | (true|false) \s*
+    """,
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
 
 
 def counted(count: int, noun: str) -> str:
@@ -15,3 +30,8 @@ def some(items: Iterable[object], most: int = 8) -> str:
 
 def by(numbers: tuple[float, ...]) -> str:
     return "×".join(str(number) if isinstance(number, int) else f"{number:.4g}" for number in numbers)
+
+
+def as_cell(name: str) -> str:
+    """`name` for a CSV file, marked as text if a spreadsheet would make anything else of it."""
+    return TEXT_MARK + name if _CONVERTED_BY_SPREADSHEETS.fullmatch(name) else name

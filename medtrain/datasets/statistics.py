@@ -9,9 +9,9 @@ import numpy as np
 
 from medtrain.datasets.dataset import PERCENTILES, Case, CaseStats
 from medtrain.datasets.findings import Findings
+from medtrain.datasets.sources import file_digest
 from medtrain.errors import UserError
 from medtrain.imaging.content import content_box
-from medtrain.imaging.filenames import volume_files
 from medtrain.imaging.nifti import ReadOptions, Volume, read_image, read_label
 
 _SAMPLE_SIZE = 200
@@ -35,10 +35,6 @@ class FaultyCase:
     faults: tuple[str, ...]
     label_values: tuple[int, ...]
     """Empty unless the label could be read."""
-
-
-def case_files(case: Case) -> list[Path]:
-    return [file for path in (*case.images, case.label) if path for file in volume_files(path)]
 
 
 def check_case(case: Case, options: ReadOptions, ignore: int | None) -> CheckedCase | FaultyCase:
@@ -71,7 +67,7 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
     labelled = (label.voxels != 0) & (label.voxels != (ignore or 0))
     content = content_box(image.voxels)
     stats = CaseStats(
-        digest=_file_digest(case),
+        digest=file_digest(case),
         shape=image.grid.shape,
         spacing=image.grid.spacing,
         label_voxels=counts,
@@ -82,7 +78,7 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
         label_parts=_label_parts(label.voxels),
         content=tuple((edge.start, edge.stop) for edge in content),
         labelled_outside_content=foreground - int(np.count_nonzero(labelled[content])),
-        intensity_percentiles=tuple(map(_percentiles, image.voxels)),
+        intensity_percentiles=tuple(map(intensity_percentiles, image.voxels)),
     )
 
     notes = [*image.notes, *label.notes]
@@ -94,14 +90,6 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
     if min(stats.spacing) < _PLAUSIBLE_SPACING[0] or max(stats.spacing) > _PLAUSIBLE_SPACING[1]:
         notes.append(f"{case.images[0]} has {image.grid}. Check the unit in its header.")
     return CheckedCase(stats, hashlib.sha256(image.voxels.data).hexdigest(), tuple(notes))
-
-
-def _file_digest(case: Case) -> str:
-    digest = hashlib.sha256()
-    for file in case_files(case):
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
 
 
 def _slabs(label: np.ndarray) -> list[slice]:
@@ -153,7 +141,7 @@ def _label_parts(label: np.ndarray) -> dict[int, tuple[int, ...]]:
     return by_value
 
 
-def _percentiles(channel: np.ndarray) -> tuple[float, ...]:
+def intensity_percentiles(channel: np.ndarray) -> tuple[float, ...]:
     # An odd step does not fall in with the length of a row, which is mostly even.
     sample = channel.ravel()[:: channel.size // _SAMPLE_POOL | 1]
     above_padding = sample[sample > channel.min()]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from medtrain.datasets.dataset import Case, CaseStats
-from medtrain.datasets.statistics import CheckedCase, FaultyCase, case_files, check_case
+from medtrain.datasets.sources import FileState, file_states
+from medtrain.datasets.statistics import CheckedCase, FaultyCase, check_case
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.imaging.nifti import ReadOptions
@@ -20,23 +21,24 @@ FORMAT = 2
 def cached_check(case: Case, options: ReadOptions, ignore: int | None, folder: Path) -> CheckedCase | FaultyCase:
     """`check_case`, from a memo in `folder` if the case's files are untouched since. Faults are never kept."""
     try:
-        memo = folder / f"{_key(case, options, ignore)}.memo"
+        files = file_states(case)
     except (OSError, UserError):  # A file is missing, and the check has the words for that.
         return check_case(case, options, ignore)
+    memo = folder / f"{_key(case, files, options, ignore)}.memo"
     checked = _load(memo)
     if checked is not None:
         return checked
     fresh = check_case(case, options, ignore)
     if isinstance(fresh, CheckedCase):
+        if file_states(case) != files:
+            fault = f"A file of case {case.name} changed while it was read. Wait until the dataset is complete."
+            return FaultyCase((fault,), ())
         with suppress(OSError):  # A full or read-only cache costs only time.
             _store(memo, fresh)
     return fresh
 
 
-def _key(case: Case, options: ReadOptions, ignore: int | None) -> str:
-    # The change time and the inode catch a file replaced by one of the same size and modification time.
-    states = [(str(file), file.stat()) for file in case_files(case)]
-    files = [(name, state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino) for name, state in states]
+def _key(case: Case, files: list[FileState], options: ReadOptions, ignore: int | None) -> str:
     return _checksum(json.dumps([FORMAT, case.name, len(case.images), files, astuple(options), ignore]).encode())
 
 

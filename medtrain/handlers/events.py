@@ -14,6 +14,8 @@ class RunEvents(EventEnum):
     """The loop starts from a checkpoint, and all handlers of ignite's `STARTED` have run."""
     STEP_ENDED = "step_ended"
     """All handlers of the step's `ITERATION_COMPLETED` have run, and at the end of an epoch those of the epoch too."""
+    VALIDATION_DUE = "validation_due"
+    """A validation is about to start."""
     SCORED = "scored"
     """`trainer.state.validation` holds this step's scores. It fires at most once for a step, even across a resume."""
     VALIDATION_ENDED = "validation_ended"

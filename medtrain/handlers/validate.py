@@ -70,6 +70,7 @@ class Validate:
             self.final_result = self._validate(trainer, surfaces=True)
 
     def _validate(self, trainer: SupervisedTrainer, surfaces: bool) -> ValidationResult | None:
+        trainer.fire_event(RunEvents.VALIDATION_DUE)
         with self._stopwatch.measuring("validation"):
             result = self._score(max(trainer.state.epoch, 1), surfaces)
         if result and self._validated_step < self._progress.step:

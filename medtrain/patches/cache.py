@@ -17,12 +17,14 @@ from platformdirs import user_cache_path
 from medtrain import console
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Dataset
-from medtrain.errors import UserError
+from medtrain.datasets.sources import as_checked
+from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.nifti import ReadOptions, read_image, read_label
 from medtrain.imaging.resampling import class_boxes
 from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
 from medtrain.planning.plan import Plan
 from medtrain.planning.preprocess import preprocess
+from medtrain.text import by
 
 __all__ = ["CachedCase", "CaseCache", "cache_root"]
 
@@ -99,7 +101,15 @@ class CaseCache:
     def _ensure(self, name: str) -> None:
         if is_intact(self._entries[name]):
             return
-        case = self._preprocessed(name)
+        try:
+            # The entry is named after the bytes that were checked, so no others may get into it.
+            with as_checked(self._cases[name], self._stats[name].digest):
+                case = self._preprocessed(name)
+        except MemoryError:
+            raise RunFailed(
+                f"There is not enough memory to resample case {name} to {by(self._plan.spacing)} mm. "
+                "Check the voxel size in its header, or raise data.spacing."
+            ) from None
         # Replacing an entry that another job has just built and mapped would pull it from under that job on NFS.
         if is_intact(self._entries[name]):
             return

@@ -2,30 +2,16 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from medtrain.errors import UserError
 from medtrain.files import write_text
 from medtrain.scoring.metrics import Outcome, Score
+from medtrain.text import TEXT_MARK, as_cell
 
 NUMBER_COLUMNS = ("dice", "hd95_mm", "surface_dice", "volume_error_ml", "reference_ml", "predicted_ml")
 COLUMNS = ("case", "label", *NUMBER_COLUMNS, "outcome")
-
-TEXT_MARK = "'"
-_MONTH = (
-    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
-    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
-)
-_CONVERTED_BY_SPREADSHEETS = re.compile(
-    rf"""
-    \W.*                                                # a formula, a sign, a currency, or the mark itself
-    | (\d|{_MONTH}) (\d|\W|{_MONTH}|[etz]|[ap]m?)*      # a number, a date or a time
-    | (true|false) \s*
-    """,
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
-)
 
 
 def write_cases(path: Path, scores: Iterable[Score]) -> None:
@@ -34,7 +20,7 @@ def write_cases(path: Path, scores: Iterable[Score]) -> None:
     writer.writerow(COLUMNS)
     for score in scores:
         numbers = (getattr(score, column) for column in NUMBER_COLUMNS)
-        writer.writerow([_as_text(score.case), _as_text(score.label), *numbers, score.outcome])
+        writer.writerow([as_cell(score.case), as_cell(score.label), *numbers, score.outcome])
     write_text(path, text.getvalue())
 
 
@@ -51,10 +37,6 @@ def read_cases(path: Path) -> list[Score]:
             f"{path} is not a table of scores with the columns {', '.join(COLUMNS)}. "
             "Restore it, or write it again with `medtrain evaluate`."
         ) from None
-
-
-def _as_text(name: str) -> str:
-    return TEXT_MARK + name if _CONVERTED_BY_SPREADSHEETS.fullmatch(name) else name
 
 
 def _parse(row: dict[str, str]) -> Score:

@@ -11,6 +11,7 @@ from monai.engines import IterationEvents, SupervisedEvaluator
 from torch import nn
 
 from medtrain import console
+from medtrain.datasets.sources import as_checked
 from medtrain.distributed.world import World
 from medtrain.handlers.metrics import CaseMetric, mean_of_defined
 from medtrain.handlers.validate import ValidationResult
@@ -107,7 +108,9 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
     def _map_batches(self, function: Callable[[Any], torch.Tensor], items: Sequence[Any]) -> Iterator[torch.Tensor]:
         world = self._world
         outputs = world.map_shared(function, items) if self._shares_windows else map(function, items)
-        for output in outputs:
+        for done, output in enumerate(outputs, start=1):
+            cases_done = self.state.iteration - 1
+            self._bar.update(cases_done, f"{self._run_here[cases_done]}: batch {done}/{len(items)} of windows")
             signal = world.watchdog.stop_signal
             if self._shares_windows:
                 (signal,) = world.vote(signal)
@@ -121,7 +124,9 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         seed_globals(random, self._world.device)
         case, files = experiment.cache.open(name), experiment.dataset.cases[name]
         assert files.label is not None
-        label = read_label(files.label, experiment.read_options, on=read_grid(files.images[0], experiment.read_options))
+        with as_checked(files, experiment.dataset.stats[name].digest):
+            grid = read_grid(files.images[0], experiment.read_options)
+            label = read_label(files.label, experiment.read_options, on=grid)
         mask = self._segmenter.segment(case.image, case.mapping)
         if name in self._scored_here:
             self._case_results[name] = self._score_case(name, case.image, mask, label.voxels, label.grid.spacing)

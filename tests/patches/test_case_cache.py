@@ -1,4 +1,3 @@
-import hashlib
 import multiprocessing
 import os
 import pickle
@@ -16,6 +15,7 @@ from plans import case_stats, label_set, small_plan
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Dataset
+from medtrain.datasets.sources import file_digest
 from medtrain.errors import UserError
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.patches import cache_entry
@@ -37,7 +37,7 @@ def write_dataset(folder, count, seed=0):
         image = np.random.default_rng([seed, number]).random(SHAPE, np.float32)
         nib.save(nib.Nifti1Image(image, np.eye(4)), case.images[0])
         nib.save(nib.Nifti1Image(label, np.eye(4)), case.label)
-        stats[name] = case_stats(digest=hashlib.sha256(image).hexdigest(), shape=SHAPE)
+        stats[name] = case_stats(digest=file_digest(case), shape=SHAPE)
     return Dataset(folder, cases, stats, PLAN.channel_names, PLAN.labels, (), ())
 
 
@@ -69,7 +69,40 @@ def test_a_case_is_mapped_read_only_with_positions_of_the_classes_it_has(dataset
 
 def test_an_empty_case_has_no_positions(dataset, tmp_path):
     nib.save(nib.Nifti1Image(np.zeros(SHAPE, np.uint8), np.eye(4)), dataset.cases["case0"].label)
+    dataset.stats["case0"] = replace(dataset.stats["case0"], digest=file_digest(dataset.cases["case0"]))
     assert filled(dataset, tmp_path / "cache").open("case0").foreground == {}
+
+
+@pytest.mark.parametrize("only_while_it_is_read", [False, True])
+def test_a_file_that_changes_after_the_check_stays_out_of_the_cache(
+    dataset, tmp_path, monkeypatch, only_while_it_is_read
+):
+    label = dataset.cases["case2"].label
+    original = label.read_bytes()
+    preprocessed = CaseCache._preprocessed
+
+    def empty_the_label():
+        nib.save(nib.Nifti1Image(np.zeros(SHAPE, np.int16), np.eye(4)), label)
+
+    def with_another_label(cache, name):
+        if name != "case2":
+            return preprocessed(cache, name)
+        time.sleep(0.05)  # past the tick in which the file was written
+        empty_the_label()
+        case = preprocessed(cache, name)
+        label.write_bytes(original)
+        return case
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="case2 has changed since it was checked"):
+        if only_while_it_is_read:
+            patch.setattr(CaseCache, "_preprocessed", with_another_label)
+        else:
+            empty_the_label()
+        filled(dataset, tmp_path / "used")
+    label.write_bytes(original)
+    filled(dataset, tmp_path / "used")
+    filled(dataset, tmp_path / "clean")
+    assert entries(tmp_path / "used") == entries(tmp_path / "clean")
 
 
 def test_the_thread_count_changes_no_byte(dataset, tmp_path):
