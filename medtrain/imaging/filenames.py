@@ -1,19 +1,47 @@
 """Which files are volumes, and which case each one belongs to."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from medtrain.errors import UserError
+from medtrain.text import some
 
-_EXTENSION = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
-EXTENSIONS = ".nii, .nii.gz or .hdr/.img"
+_EXTENSION = re.compile(r"(?:\.seg(?=\.n(?:rrd|hdr)$))?\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|dcm|ima)(\.gz)?$", re.I)
+_NIFTI_KINDS = ("nii", "hdr", "img")
+_UNREADABLE = re.compile(
+    r"\.(mnc|vt[ki]|gipl|par|head|tiff?|png|jpe?g|bmp|np[yz]|h5|hdf5|mat|mif|zarr|zip|stl)(\.gz)?$", re.IGNORECASE
+)
+EXTENSIONS = "NIfTI, NRRD, MetaImage, MGZ or DICOM"
 
 
 def volume_kind(path: Path) -> str | None:
-    """One of "nii", "hdr" and "img", or None for any other file."""
+    """The extension of a volume, such as "nii" for `a.NII.gz`; None for any other file."""
     found = _EXTENSION.search(path.name)
     return found[1].lower() if found else None
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether a path is to be read as DICOM, whose files often have no extension. Any folder is."""
+    if os.path.isdir(path):  # noqa: PTH112 (Path's raises where a parent cannot be entered)
+        return True
+    if kind := volume_kind(path):
+        return kind in ("dcm", "ima")
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(132)
+    except (IsADirectoryError, FileNotFoundError):
+        return False
+    except OSError:  # It may be a slice, and reading it will say what is wrong.
+        return not path.suffix
+    # A file with no preamble starts with an element of group 8, which in raw voxels could be chance.
+    return start[128:] == b"DICM" or (start[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0") and not path.suffix[1:].isalpha())
+
+
+def holds_dicom(folder: Path) -> bool:
+    return any(is_dicom(file) for file in walk_files(folder))
 
 
 def case_name(path: Path) -> str:
@@ -37,15 +65,48 @@ def list_folder(folder: Path) -> list[Path]:
     return [entry for entry in entries if not entry.name.startswith((".", "~$", "__MACOSX"))]
 
 
+def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files in a folder and in those within it. Links are followed, though not to a folder `above` them."""
+    real = folder.resolve()
+    for entry in () if real in above else list_folder(folder):
+        if entry.is_dir():
+            yield from walk_files(entry, above | {real})
+        else:
+            yield entry
+
+
 def list_volumes(folder: Path) -> list[Path]:
-    """The volumes directly in a folder, a .hdr/.img pair as its .hdr. Broken links stay, so that they get reported."""
-    files = [entry for entry in list_folder(folder) if volume_kind(entry) and not entry.is_dir()]
-    headers = {case_name(file) for file in files if volume_kind(file) == "hdr"}
-    return [file for file in files if volume_kind(file) != "img" or case_name(file) not in headers]
+    """The volumes directly in a folder. Broken links stay, so that they get reported."""
+    return without_twins([entry for entry in list_folder(folder) if volume_kind(entry) and not entry.is_dir()])
 
 
-def volume_files(path: Path) -> tuple[Path, ...]:
-    """The files that make up a volume: itself, or the header and then the voxels of a pair."""
+def without_twins(files: list[Path]) -> list[Path]:
+    """A .hdr/.img pair as its .hdr, and a volume that lies beside its conversion to NIfTI as that conversion."""
+    kinds: dict[tuple[Path, str], set[str | None]] = {}
+    for file in files:
+        kinds.setdefault((file.parent, case_name(file)), set()).add(volume_kind(file))
+
+    def is_twin(file: Path) -> bool:
+        kind, beside = volume_kind(file), kinds[file.parent, case_name(file)]
+        if kind in _NIFTI_KINDS:
+            return kind == "img" and "hdr" in beside
+        return not file.name.lower().endswith(".seg.nrrd") and not beside.isdisjoint(_NIFTI_KINDS)
+
+    return [file for file in files if not is_twin(file)]
+
+
+def skipped_images(folder: Path) -> list[str]:
+    """A warning if the folder has images in a format that cannot be read."""
+    names = [entry.name for entry in list_folder(folder) if _UNREADABLE.search(entry.name)]
+    return (
+        [f"{folder} has files that cannot be read: {some(names, 3)}. To use them, convert them to NIfTI."]
+        if names
+        else []
+    )
+
+
+def pair_files(path: Path) -> tuple[Path, ...]:
+    """The file itself, or the header and then the voxels of a .hdr/.img pair."""
     kind = volume_kind(path)
     if kind not in ("hdr", "img"):
         return (path,)
@@ -59,3 +120,6 @@ def volume_files(path: Path) -> tuple[Path, ...]:
     if not path.exists():
         raise UserError(f"{path} does not exist. Check the path.")
     raise UserError(f"{path} is half of a .hdr/.img pair, and {stem}.{other} is missing. Put it in the same folder.")
+
+
+volume_files = pair_files

@@ -30,6 +30,19 @@ class Geometry:
     """The transform's unit in millimetres, or None if the file names none."""
     native: object = None
     """What the file's format needs to write a result for it. Only that format looks inside."""
+    series: str | None = None
+    """The UID of a DICOM series."""
+    space: str | None = None
+    """The UID of its frame of reference. Coordinates in different ones cannot be compared."""
+
+    @property
+    def affine(self) -> np.ndarray:
+        """The transform in millimetres."""
+        return _in_millimetres(self.transform, self.unit or 1.0)
+
+
+class OtherGrid(UserError):
+    """A file that should cover the voxels of a scan does not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +86,7 @@ def enclosing(boxes: Iterable[Box | None]) -> Box:
 
 
 def own_grid(stored: Geometry) -> Grid:
-    affine = _in_millimetres(stored.transform, stored.unit or 1.0)
-    return _turned(stored, affine, orientations.io_orientation(affine))
+    return _turned(stored, stored.affine, orientations.io_orientation(stored.affine))
 
 
 def grid_on(reference: Grid, stored: Geometry) -> Grid:
@@ -89,13 +101,13 @@ def grid_on(reference: Grid, stored: Geometry) -> Grid:
         if grid.shape == reference.shape and _coincide(reference, grid):
             return grid
     if grid.shape == reference.shape and np.allclose(grid.spacing, reference.spacing, rtol=1e-3):
-        distance = np.linalg.norm(((grid.affine - reference.affine) @ _corners(grid.shape))[:3], axis=0).max()
+        distance = np.linalg.norm(((grid.affine - reference.affine) @ corners(grid.shape))[:3], axis=0).max()
         cause = f"its voxels lie up to {distance:.3g} mm away"
     else:
         cause = f"it has {grid}, against {reference}"
-    raise UserError(
+    raise OtherGrid(
         f"{stored.source} is on another grid than {reference.source}: {cause}. "
-        "Check that the two belong together, then resample it onto that grid or fix its header."
+        "Check that the two belong together, then set data.resample=true or fix its header."
     )
 
 
@@ -116,13 +128,13 @@ def _without_rounding_noise(size: float) -> float:
     return short if abs(short - size) < 1e-6 * size else float(f"{size:.7g}")
 
 
-def _corners(shape: tuple[int, int, int]) -> np.ndarray:
+def corners(shape: tuple[int, ...]) -> np.ndarray:
     # The outer faces, not the outer centres, so that the thickness of a single slice counts too.
     return np.array([(*corner, 1) for corner in itertools.product(*((-0.5, size - 0.5) for size in shape))]).T
 
 
 def _coincide(reference: Grid, grid: Grid) -> bool:
-    corners = _corners(grid.shape)
-    drift_in_voxels = np.abs(np.linalg.solve(reference.affine, grid.affine @ corners) - corners).max()
+    outer = corners(grid.shape)
+    drift_in_voxels = np.abs(np.linalg.solve(reference.affine, grid.affine @ outer) - outer).max()
     # A rounded spacing drifts further on a larger grid; under half a voxel, each voxel still has the same partner.
     return bool(drift_in_voxels < min(0.1 + max(grid.shape) / 1000, 0.5))

@@ -1,9 +1,13 @@
 """The user's label values, and their way to network channels and back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+Combination = frozenset[str]
+"""The structures that one voxel belongs to."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class LabelSet:
     painted: tuple[int, ...]
     """The value that a mask gets for each structure."""
     ignore: int | None = None
+    overlaps: tuple[int, ...] = ()
+    """Values that no structure is painted with. A mask gets one where just the structures that have it are found."""
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -62,14 +68,39 @@ class LabelSet:
         mask = np.zeros(probabilities.shape[1:], dtype=self.mask_dtype)
         for value, probability in zip(self.painted, probabilities, strict=True):
             mask[probability > 0.5] = value
+        if self.overlaps:
+            found = probabilities > 0.5
+            count = found.sum(axis=0, dtype=np.uint16)
+            for value in self.overlaps:
+                members = [value in values for values in self.structures.values()]
+                mask[(count == sum(members)) & found[members].all(axis=0)] = value
         return mask
+
+    def value_of_combination(self) -> dict[Combination, int]:
+        """Of several values that belong to the same structures, the one that masks are painted with."""
+        return {
+            frozenset(name for name, values in self.structures.items() if value in values): value
+            for value in (*self.values[1:], *self.painted)
+        }
+
+    def with_combinations(self, combinations: Iterable[Combination]) -> "LabelSet":
+        """With a new value for each combination of structures that has none."""
+        new = sorted(set(combinations) - self.value_of_combination().keys(), key=lambda each: (len(each), sorted(each)))
+        added = dict(enumerate(new, start=max(*self.values, self.ignore or 0, 0) + 1))
+        structures = {
+            name: (*values, *(value for value, members in added.items() if name in members))
+            for name, values in self.structures.items()
+        }
+        return LabelSet(structures, self.painted, self.ignore, (*self.overlaps, *added))
 
     def to_json(self) -> dict[str, Any]:
         structures = [
             {"name": name, "values": list(values), "painted": painted}
             for (name, values), painted in zip(self.structures.items(), self.painted, strict=True)
         ]
-        return {"structures": structures, "ignore": self.ignore}
+        # A run's fingerprint has this text, so it stays as it is for labels with no overlaps.
+        overlaps = {"overlaps": list(self.overlaps)} if self.overlaps else {}
+        return {"structures": structures, "ignore": self.ignore, **overlaps}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "LabelSet":
@@ -78,4 +109,5 @@ class LabelSet:
             {entry["name"]: tuple(entry["values"]) for entry in structures},
             tuple(entry["painted"] for entry in structures),
             stored["ignore"],
+            tuple(stored.get("overlaps", ())),
         )

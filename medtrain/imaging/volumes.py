@@ -13,11 +13,13 @@ from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.nifti import Nifti
-from medtrain.imaging.formats.registry import open_volume
+from medtrain.imaging.formats.registry import open_volume, result_format
 from medtrain.imaging.formats.streams import matching_planes
-from medtrain.imaging.grid import Grid, grid_on, own_grid
+from medtrain.imaging.grid import Grid, OtherGrid, grid_on, own_grid
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.placement import covered, resample_channel, resample_mask
 
-__all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_volume"]
+__all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_mask", "write_volume"]
 
 _MOST_MISSING_IN_IMAGE = 0.5
 _MOST_MISSING_IN_LABEL = 0.01
@@ -38,37 +40,41 @@ def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
     if missing and len(paths) > 1:
         raise UserError(f"Missing channel: there is no {' and no '.join(missing)}. Each case needs all {len(paths)}.")
     files = [open_volume(path, options) for path in paths]
-    grid = _grid(files[0], None)
-    grids = [grid, *(_grid(file, grid) for file in files[1:])]
+    grid = own_grid(files[0].geometry)
+    grids = [grid, *(_matching_grid(file, grid) for file in files[1:])]
     stored = [file.read_stored() for file in files]
     voxels = np.empty((sum(file.channels for file in files), *grid.shape), np.float32)
     channels = iter(voxels)
-    for file, file_grid in zip(files, grids, strict=True):
-        for source in np.moveaxis(file_grid.to_ras(stored.pop(0)), 3, 0):
-            channel = next(channels)
-            with np.errstate(over="ignore", invalid="ignore"):
-                for plane, target in matching_planes(source, channel):
-                    target[...] = _scaled(plane, file)
-            _repair_missing(channel, file)
+    for file, matching in zip(files, grids, strict=True):
+        if matching is None:
+            for resampled in _resampled_channels(stored.pop(0), file, grid):
+                next(channels)[...] = resampled
+        else:
+            for source in np.moveaxis(matching.to_ras(stored.pop(0)), 3, 0):
+                _fill_channel(next(channels), source, file)
     return Volume(voxels, grid, tuple(note for file in files for note in file.notes))
 
 
 def read_grid(path: Path, options: ReadOptions) -> Grid:
     """From the header alone."""
-    return _grid(open_volume(path, options), None)
+    return own_grid(open_volume(path, options).geometry)
 
 
 def read_label(path: Path, options: ReadOptions, on: Grid | None = None) -> Volume:
-    """A mask as X×Y×Z integers in the user's values. With `on`, it must cover the voxels of that grid."""
+    """A mask as X×Y×Z integers in the user's values. With `on`, it is on that grid."""
     file = open_volume(path, options)
     if file.channels > 1:
         raise UserError(f"{path} has {file.channels} channels, and a label has one. Merge them into one volume.")
-    grid = _grid(file, on)
+    matching = None if on is None else _matching_grid(file, on)
+    grid = matching or own_grid(file.geometry)
     source = grid.to_ras(file.read_stored())[..., 0]
     voxels = np.empty(grid.shape, _label_dtype(source, file))
     is_whole = source.dtype.kind != "f" and not file.is_scaled
     for plane, target in matching_planes(source, voxels):
         target[...] = plane if is_whole else _rounded(plane, file)
+    if on is not None and matching is None:
+        _covered(file, on)
+        voxels, grid = resample_mask(voxels, grid.affine, on), on
     return Volume(voxels, grid, tuple(file.notes))
 
 
@@ -80,6 +86,16 @@ def write_volume(path: Path, voxels: np.ndarray, grid: Grid) -> None:
         Nifti.write(stream, voxels, grid)
 
 
+def write_mask(path: Path, mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str) -> None:
+    """Write a mask in RAS order so that it overlays the grid's source, in one of `RESULT_EXTENSIONS`."""
+    if mask.shape != grid.shape:
+        raise ValueError(f"An array of shape {mask.shape} does not fit a grid of shape {grid.shape}.")
+    writer = result_format(format_name)
+    writer.require_writable(grid)
+    with _writing(path) as stream:
+        writer.write_mask(stream, mask, grid, labels)
+
+
 @contextmanager
 def _writing(path: Path) -> Iterator[IO[bytes]]:
     try:
@@ -89,8 +105,40 @@ def _writing(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot write {path}: {error.strerror}. Check the folder and its free space.") from None
 
 
-def _grid(file: VolumeFormat, on: Grid | None) -> Grid:
-    return own_grid(file.geometry) if on is None else grid_on(on, file.geometry)
+def _matching_grid(file: VolumeFormat, on: Grid) -> Grid | None:
+    """The file's grid if it has the voxels of `on`, or None if it has to be resampled."""
+    try:
+        return grid_on(on, file.geometry)
+    except OtherGrid:
+        if not file.options.resample:
+            raise
+    if len({file.geometry.space, on.stored.space} - {None}) > 1:
+        raise file.fault(f"is in another frame of reference than {on.source}. Register the two, and save the result.")
+    return None
+
+
+def _covered(file: VolumeFormat, on: Grid) -> np.ndarray:
+    inside = covered(file.geometry.shape, file.geometry.affine, on)
+    if not inside.any():
+        raise file.fault(f"lies wholly outside {on.source}. Check that the two belong together, and register them.")
+    return inside
+
+
+def _resampled_channels(stored: np.ndarray, file: VolumeFormat, on: Grid) -> Iterator[np.ndarray]:
+    inside = _covered(file, on)
+    if inside.mean() < 0.5:
+        file.notes.append(f"{file.path} covers only {inside.mean():.0%} of {on.source}.")
+    for source in np.moveaxis(stored, 3, 0):
+        channel = np.empty(source.shape, np.float32)
+        _fill_channel(channel, source, file)
+        yield np.where(inside, resample_channel(channel, file.geometry.affine, on), channel.min())
+
+
+def _fill_channel(channel: np.ndarray, source: np.ndarray, file: VolumeFormat) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        for plane, target in matching_planes(source, channel):
+            target[...] = _scaled(plane, file)
+    _repair_missing(channel, file)
 
 
 def _scaled(stored: np.ndarray, file: VolumeFormat) -> np.ndarray:

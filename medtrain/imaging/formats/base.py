@@ -1,17 +1,24 @@
 """What every file format provides. Nothing outside a format's own module sees its header."""
 
+import colorsys
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from medtrain.config.schema import DataConfig
 from medtrain.errors import UserError
-from medtrain.imaging.grid import Geometry
+from medtrain.imaging.grid import Geometry, Grid
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.placement import paste, resample_mask, voxel_mapping
 from medtrain.text import by
+
+ALGORITHM = "medtrain"
+"""What results name as their maker."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,12 @@ class ReadOptions:
     affine: str | None = None
     """The transform, "qform" or "sform", to trust in a file whose two disagree."""
     max_voxels: int = DataConfig.max_voxels
+    resample: bool = False
+    """Whether a channel or mask on another grid is brought onto that of the first channel."""
 
     @classmethod
     def of(cls, config: DataConfig) -> "ReadOptions":
-        return cls(config.affine, config.max_voxels)
+        return cls(config.affine, config.max_voxels, config.resample)
 
 
 class OpenFile:
@@ -56,6 +65,16 @@ class VolumeFormat(OpenFile, ABC):
     def read_stored(self) -> np.ndarray:
         """The voxels before slope and intercept, X×Y×Z×C in the file's own axis order."""
 
+    @staticmethod
+    def files(path: Path) -> tuple[Path, ...]:
+        """Every file that the volume at a path is read from."""
+        return (path,)
+
+    def require_files(self, files: Sequence[Path]) -> None:
+        for file in files:
+            if not file.is_file():
+                raise self.fault(f"has its voxels in '{file.name}', which is not a file beside it. Put it there.")
+
     @property
     def is_scaled(self) -> bool:
         return (self.slope, self.intercept) != (1.0, 0.0)
@@ -76,6 +95,77 @@ class VolumeFormat(OpenFile, ABC):
         if not spans_space(matrix):
             raise self.fault("has a damaged affine that gives its voxels no size or place. Export it again.")
         return matrix
+
+
+@dataclass(frozen=True)
+class Segment:
+    index: int
+    """By which its file finds it."""
+    name: str
+    value: int | None = None
+    """Its label value, where the file has such."""
+    is_named: bool = True
+    """False if the name was made from a number."""
+
+
+class StructureFormat(OpenFile, ABC):
+    """A set of named structures, which may overlap and need not fill a scan's grid."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self.segments: list[Segment] = []
+
+    @abstractmethod
+    def own_geometry(self) -> Geometry | None:
+        """None for a format that has contours and no voxels."""
+
+    @abstractmethod
+    def read_segment(self, segment: Segment, on: Grid) -> np.ndarray:
+        """A boolean array on a scan's grid, in RAS order."""
+
+    def placed(self, segment: Segment, mask: np.ndarray, affine: np.ndarray, on: Grid) -> np.ndarray:
+        """A segment's array, which lies at `affine`, on a scan's grid."""
+        if not mask.any():
+            return np.zeros(on.shape, bool)
+        mapping = voxel_mapping(mask.shape, affine, on)
+        if mapping is None:
+            self.require_resampling(on)
+            placed = resample_mask(mask, affine, on)
+            return placed if placed.any() else self.cut_off(segment, placed, on)
+        placed = np.zeros(on.shape, bool)
+        return placed if paste(mask, mapping, placed) else self.cut_off(segment, placed, on)
+
+    def require_resampling(self, on: Grid) -> None:
+        if not self.options.resample:
+            raise self.fault(
+                f"is on another grid than {on.source}: it does not line up with its {on}. "
+                "Check that the two belong together, then set data.resample=true."
+            )
+
+    def cut_off(self, segment: Segment, rest: np.ndarray, on: Grid) -> np.ndarray:
+        """What is left of a segment that reaches beyond the scan."""
+        if not rest.any():
+            raise self.fault(f"has {segment.name} outside every voxel of {on.source}. Check that they belong together.")
+        self.notes.append(f"{self.path} has a part of {segment.name} outside {on.source}, which is left out.")
+        return rest
+
+
+class ResultFormat(ABC):
+    """A format that a predicted mask can be written in."""
+
+    @classmethod  # noqa: B027 (most formats suit any scan)
+    def require_writable(cls, grid: Grid) -> None:
+        """Refuse a scan whose result the format cannot hold, before the time for it is spent."""
+
+    @staticmethod
+    @abstractmethod
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+        """`mask` is in RAS order on the grid, and is written so that it overlays the grid's source."""
+
+
+def colour(index: int) -> tuple[float, float, float]:
+    """RGB from 0 to 1. Steps of the golden ratio keep any number of hues apart."""
+    return colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.8, 1.0)
 
 
 def spans_space(matrix: np.ndarray) -> bool:

@@ -13,10 +13,11 @@ import nibabel as nib
 import numpy as np
 
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import volume_files
-from medtrain.imaging.formats.base import ReadOptions, VolumeFormat, spans_space
+from medtrain.imaging.filenames import pair_files
+from medtrain.imaging.formats.base import ReadOptions, ResultFormat, VolumeFormat, spans_space
 from medtrain.imaging.formats.streams import packing, read_array, unpacked, write_array
 from medtrain.imaging.grid import Geometry, Grid
+from medtrain.imaging.labels import LabelSet
 from medtrain.text import by
 
 _HEADER_CLASSES = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
@@ -28,10 +29,10 @@ _GEOMETRY_FIELDS = (
 )
 
 
-class Nifti(VolumeFormat):
+class Nifti(VolumeFormat, ResultFormat):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
-        self._files = volume_files(path)
+        self._files = pair_files(path)
         self._header = header = _read_header(self._files[0])
         self._dtype = self._checked_dtype()
         shape, self.channels = self.checked_shape(self._sizes())
@@ -42,6 +43,10 @@ class Nifti(VolumeFormat):
         self.slope = slope if is_scaled else 1.0
         self.intercept = intercept if is_scaled and math.isfinite(intercept) else 0.0
 
+    @staticmethod
+    def files(path: Path) -> tuple[Path, ...]:
+        return pair_files(path)
+
     def read_stored(self) -> np.ndarray:
         offset = float(self._header["vox_offset"])
         if not 0 <= offset < 2**40:
@@ -49,6 +54,10 @@ class Nifti(VolumeFormat):
         # Some writers leave the offset of a single file at 0, which stands for the end of the header.
         start = max(int(offset), self._header.single_vox_offset if len(self._files) == 1 else 0)
         return read_array(self._files[-1], start, (*self.geometry.shape, self.channels), self._dtype)
+
+    @staticmethod
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+        Nifti.write(stream, mask, grid)
 
     @staticmethod
     def write(stream: IO[bytes], voxels: np.ndarray, grid: Grid) -> None:

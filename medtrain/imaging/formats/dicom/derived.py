@@ -1,0 +1,117 @@
+"""What a SEG and an RTSTRUCT share: each belongs to a series of images, when it is read and when it is written."""
+
+from datetime import datetime
+from typing import IO, Any, cast
+
+from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
+
+import medtrain
+from medtrain.errors import UserError
+from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, StructureFormat
+from medtrain.imaging.formats.dicom.headers import Header, parsing, read_dataset
+from medtrain.imaging.formats.dicom.series import Slice
+from medtrain.imaging.grid import Grid
+
+# An archive files a result with its patient and study by these. The first must be present, if only empty.
+_ALWAYS_COPIED = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate", "StudyTime"),
+    *("StudyID", "AccessionNumber", "ReferringPhysicianName", "FrameOfReferenceUID", "PositionReferenceIndicator"),
+)
+_COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription", "PatientAge", "PatientSize", "PatientWeight")
+_LONGEST_NAME = 64
+
+
+class DerivedObject(StructureFormat, ResultFormat):
+    def __init__(self, header: Header, options: ReadOptions) -> None:
+        super().__init__(header.path, options)
+        self.header = header
+
+    def require_belonging(self, on: Grid) -> None:
+        """A scan in another format has no UIDs, so there only the geometry can tell."""
+        scan, header = on.stored, self.header
+        if scan.series is None or scan.series in header.referenced_series:
+            return
+        if header.frame_of_reference is None or header.frame_of_reference != scan.space:
+            raise self.fault(
+                f"was drawn on another scan than {on.source}: it names neither that series nor its frame of "
+                "reference. Pair it with its own series."
+            )
+        if header.referenced_series:
+            self.notes.append(f"{self.path} was drawn on another series in the frame of reference of {on.source}.")
+
+    @classmethod
+    def require_writable(cls, grid: Grid) -> None:
+        if grid.stored.series is None:
+            raise UserError(
+                f"{grid.source} is not DICOM, so there is no series for a DICOM result to refer to. "
+                "Give the original series, or use --format nifti or nrrd."
+            )
+        if grid.stored.space is None:
+            raise UserError(f"{grid.source} has no FrameOfReferenceUID, which a DICOM result needs. Export it again.")
+
+
+def source_slices(grid: Grid) -> list[Slice]:
+    return cast(list[Slice], grid.stored.native)
+
+
+def item(**fields: Any) -> Dataset:
+    dataset = Dataset()
+    for keyword, value in fields.items():
+        setattr(dataset, keyword, value)
+    return dataset
+
+
+def instance_reference(header: Header) -> Dataset:
+    return item(ReferencedSOPClassUID=header.sop_class, ReferencedSOPInstanceUID=header.sop_instance)
+
+
+def slice_reference(piece: Slice) -> Dataset:
+    reference = instance_reference(piece.header)
+    if len(piece.header.planes) > 1:
+        reference.ReferencedFrameNumber = piece.frame + 1
+    return reference
+
+
+def structure_name(name: str) -> str:
+    """A label's name as DICOM can hold it, where a backslash separates values."""
+    return " ".join(name.replace("\\", "/").split()).encode()[:_LONGEST_NAME].decode(errors="ignore")
+
+
+def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:
+    """A new series of one object, in the study and the frame of reference of the grid's source."""
+    now = datetime.now()
+    date, time = now.strftime("%Y%m%d"), now.strftime("%H%M%S")
+    dataset = item(
+        SpecificCharacterSet="ISO_IR 192",
+        SOPClassUID=sop_class,
+        SOPInstanceUID=uid.generate_uid(prefix=None),
+        InstanceCreationDate=date,
+        InstanceCreationTime=time,
+        InstanceNumber=1,
+        Modality=modality,
+        SeriesInstanceUID=uid.generate_uid(prefix=None),
+        SeriesNumber=1000,
+        SeriesDate=date,
+        SeriesTime=time,
+        SeriesDescription=f"Automatic segmentation by {ALGORITHM}",
+        Manufacturer=ALGORITHM,
+        ManufacturerModelName=ALGORITHM,
+        DeviceSerialNumber="0",
+        SoftwareVersions=medtrain.__version__,
+    )
+    path = source_slices(grid)[0].header.path
+    source = read_dataset(path, stop_before_pixels=True)
+    with parsing(path):
+        source.decode()
+        for keyword in (*_ALWAYS_COPIED, *_COPIED_IF_PRESENT):
+            if keyword in source:
+                dataset[keyword] = source[keyword]
+            elif keyword in _ALWAYS_COPIED:
+                setattr(dataset, keyword, None)
+    return dataset
+
+
+def save(stream: IO[bytes], dataset: Dataset, syntax: uid.UID) -> None:
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dcmwrite(cast(Any, stream), dataset, enforce_file_format=True)

@@ -1,0 +1,230 @@
+"""DICOM Segmentation objects: binary, fractional and label maps. Frames are placed by their own positions."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import IO
+
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.pixels import pack_bits
+from pydicom.tag import Tag
+from pydicom.valuerep import format_number_as_ds
+
+from medtrain import heartbeat
+from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, Segment
+from medtrain.imaging.formats.dicom.derived import (
+    DerivedObject,
+    instance_reference,
+    item,
+    new_object,
+    save,
+    slice_reference,
+    source_slices,
+    structure_name,
+)
+from medtrain.imaging.formats.dicom.headers import Header, frame_fields, parsing, read_dataset
+from medtrain.imaging.formats.dicom.pixels import Pixels
+from medtrain.imaging.formats.dicom.series import Slice, position_tolerance
+from medtrain.imaging.grid import Geometry, Grid
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.placement import paste, voxel_mapping
+
+
+class Seg(DerivedObject):
+    def __init__(self, header: Header, options: ReadOptions) -> None:
+        super().__init__(header, options)
+        if not header.planes:
+            raise self.fault("does not say where its frames lie in the patient. Export it again.")
+        self.require_within_limit((*header.size, len({plane.position for plane in header.planes})))
+        dataset = read_dataset(self.path, stop_before_pixels=True)
+        with parsing(self.path):
+            frames = dataset.PerFrameFunctionalGroupsSequence
+            measures = frame_fields(dataset, frames[0], "PixelMeasuresSequence")
+            self._gap = abs(float(measures.get("SpacingBetweenSlices") or 0))
+            self._thickness = abs(float(measures.get("SliceThickness") or 1))
+            is_fractional = dataset.SegmentationType == "FRACTIONAL"
+            self._threshold = dataset.MaximumFractionalValue / 2 if is_fractional else 0
+            # Each frame of a label map holds all segments; in the other kinds, one.
+            self._segment_of_frame: list[int] | None = None
+            background = []
+            if dataset.SegmentationType == "LABELMAP":
+                background = [0, dataset.get("PixelPaddingValue")]
+            else:
+                groups = [frame_fields(dataset, frame, "SegmentIdentificationSequence") for frame in frames]
+                self._segment_of_frame = [int(group.ReferencedSegmentNumber) for group in groups]
+            for entry in dataset.SegmentSequence:
+                number, name = int(entry.SegmentNumber), str(entry.get("SegmentLabel") or "").strip()
+                if number not in background:
+                    self.segments.append(Segment(number, name or f"label_{number}", number, is_named=bool(name)))
+
+    def own_geometry(self) -> Geometry:
+        """The even stack from the first frame to the last. Frames with nothing in them are usually left out."""
+        levels, transform = self._stack
+        return Geometry(self.path, (*self.header.size, int(levels.max()) + 1), transform)
+
+    def read_segment(self, segment: Segment, on: Grid) -> np.ndarray:
+        self.require_belonging(on)
+        if (mappings := self._frame_mappings(on)) is not None:
+            mask = np.zeros(on.shape, bool)
+            fitted = [paste(frame[..., None], mappings[index], mask) for index, frame in self._frames(segment)]
+            return mask if all(fitted) else self.cut_off(segment, mask, on)
+        self.require_resampling(on)
+        levels, transform = self._stack
+        stack = np.zeros(self.own_geometry().shape, bool)
+        for index, frame in self._frames(segment):
+            stack[..., levels[index]] |= frame
+        return self.placed(segment, stack, transform, on)
+
+    def _frame_mappings(self, on: Grid) -> dict[int, np.ndarray] | None:
+        """Where each frame lies among the grid's slices; None unless they all coincide with one."""
+        normal = self.header.planes[0].normal
+        by_position: dict[tuple[float, ...], np.ndarray] = {}
+        for plane in {plane.position: plane for plane in self.header.planes}.values():
+            mapping = voxel_mapping((*self.header.size, 1), plane.affine(normal), on)
+            # Frames that are thicker than the scan's slices would fill only every second or third of them.
+            if mapping is None or self._gap > 1.5 * np.linalg.norm(on.affine @ mapping[:, 2]):
+                return None
+            by_position[plane.position] = mapping
+        return {index: by_position[plane.position] for index, plane in enumerate(self.header.planes)}
+
+    def _frames(self, segment: Segment) -> Iterator[tuple[int, np.ndarray]]:
+        """The index and the columns × rows of each frame that has a part of the segment."""
+        owners = self._segment_of_frame
+        indices = [index for index in range(len(self.header.planes)) if not owners or owners[index] == segment.index]
+        for index, frame in zip(indices, self._pixels.frames(indices), strict=True):
+            yield index, (frame > self._threshold if owners else frame == segment.index).T
+
+    @cached_property
+    def _pixels(self) -> Pixels:
+        return Pixels(self.path)
+
+    @cached_property
+    def _stack(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each frame's slice in the object's own grid, and that grid's affine."""
+        planes, normal = self.header.planes, self.header.planes[0].normal
+        positions = np.array([plane.position for plane in planes])
+        heights = positions @ normal - (positions @ normal).min()
+        gaps = np.diff(np.sort(heights))
+        gap = self._gap or min(gaps[gaps > 0.01], default=self._thickness)
+        levels = np.rint(heights / gap).astype(int)
+        lowest, highest = int(heights.argmin()), int(heights.argmax())
+        step = (positions[highest] - positions[lowest]) / levels.max() if levels.max() else normal * gap
+        if np.abs(positions - positions[lowest] - np.outer(levels, step)).max() > position_tolerance(gap):
+            raise self.fault("has uneven gaps between its frames. Draw it on a series with even gaps.")
+        self.require_within_limit((*self.header.size, int(levels.max()) + 1))
+        return levels, planes[lowest].affine(step)
+
+    @staticmethod
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+        """A binary segmentation, with a frame for each structure and slice where it occurs."""
+        slices, stored = source_slices(grid), grid.to_stored(mask).T
+        values_in = [set(np.unique(plane).tolist()) for plane in stored]
+        regions = list(labels.structures.values())
+        # The standard asks for at least one frame.
+        frames = [
+            (number, level)
+            for number, values in enumerate(regions, start=1)
+            for level, present in enumerate(values_in)
+            if present.intersection(values)
+        ] or [(1, 0)]
+        dataset = _described(grid, labels)
+        dataset.NumberOfFrames = len(frames)
+        dataset.PerFrameFunctionalGroupsSequence = [_frame(number, level, slices[level]) for number, level in frames]
+        packed = bytearray()
+        for start in range(0, len(frames), 16):  # Sixteen frames always end on a whole word.
+            bits = [np.isin(stored[level], regions[number - 1]) for number, level in frames[start : start + 16]]
+            packed += pack_bits(np.ravel(bits).astype(np.uint8))
+            heartbeat.beat()
+        dataset.add_new("PixelData", "OB", bytes(packed))
+        save(stream, dataset, uid.ExplicitVRLittleEndian)
+
+
+def _described(grid: Grid, labels: LabelSet) -> Dataset:
+    """Everything but the frames."""
+    slices = source_slices(grid)
+    first, organization = slices[0], uid.generate_uid(prefix=None)
+    gap = format_number_as_ds(
+        float(np.subtract(slices[-1].plane.position, first.plane.position) @ first.plane.normal) / (len(slices) - 1)
+    )
+    instances = [
+        instance_reference(header) for header in {piece.header.path: piece.header for piece in slices}.values()
+    ]
+    dimensions = {
+        "ReferencedSegmentNumber": "SegmentIdentificationSequence",
+        "ImagePositionPatient": "PlanePositionSequence",
+    }
+    dataset = new_object(uid.SegmentationStorage, "SEG", grid)
+    dataset.update(
+        item(
+            ImageType=["DERIVED", "PRIMARY"],
+            ContentDate=dataset.SeriesDate,
+            ContentTime=dataset.SeriesTime,
+            ContentLabel="AUTOMATIC",
+            ContentDescription=dataset.SeriesDescription,
+            ContentCreatorName=None,
+            SegmentationType="BINARY",
+            SegmentsOverlap="UNDEFINED" if labels.has_regions else "NO",
+            SegmentSequence=[_segment(number, name) for number, name in enumerate(labels.structures, start=1)],
+            ReferencedSeriesSequence=[item(SeriesInstanceUID=grid.stored.series, ReferencedInstanceSequence=instances)],
+            Columns=first.header.size[0],
+            Rows=first.header.size[1],
+            SamplesPerPixel=1,
+            PhotometricInterpretation="MONOCHROME2",
+            PixelRepresentation=0,
+            BitsAllocated=1,
+            BitsStored=1,
+            HighBit=0,
+            LossyImageCompression="00",
+            DimensionOrganizationSequence=[item(DimensionOrganizationUID=organization)],
+            DimensionIndexSequence=[
+                item(
+                    DimensionOrganizationUID=organization,
+                    DimensionIndexPointer=Tag(index),
+                    FunctionalGroupPointer=Tag(group),
+                )
+                for index, group in dimensions.items()
+            ],
+            SharedFunctionalGroupsSequence=[
+                item(
+                    PlaneOrientationSequence=[item(ImageOrientationPatient=_decimals(first.plane.orientation))],
+                    PixelMeasuresSequence=[
+                        item(PixelSpacing=_decimals(first.plane.spacing), SliceThickness=gap, SpacingBetweenSlices=gap)
+                    ],
+                )
+            ],
+        )
+    )
+    return dataset
+
+
+def _segment(number: int, name: str) -> Dataset:
+    # A label's name does not tell its code in SNOMED, so each gets the most general one.
+    return item(
+        SegmentNumber=number,
+        SegmentLabel=structure_name(name),
+        SegmentAlgorithmType="AUTOMATIC",
+        SegmentAlgorithmName=ALGORITHM,
+        SegmentedPropertyCategoryCodeSequence=_code("85756007", "SCT", "Tissue"),
+        SegmentedPropertyTypeCodeSequence=_code("85756007", "SCT", "Tissue"),
+    )
+
+
+def _frame(number: int, level: int, source: Slice) -> Dataset:
+    reference = slice_reference(source)
+    reference.SpatialLocationsPreserved = "YES"
+    reference.PurposeOfReferenceCodeSequence = _code("121322", "DCM", "Source image for image processing operation")
+    derivation = item(SourceImageSequence=[reference], DerivationCodeSequence=_code("113076", "DCM", "Segmentation"))
+    return item(
+        DerivationImageSequence=[derivation],
+        FrameContentSequence=[item(DimensionIndexValues=[number, level + 1])],
+        PlanePositionSequence=[item(ImagePositionPatient=_decimals(source.plane.position))],
+        SegmentIdentificationSequence=[item(ReferencedSegmentNumber=number)],
+    )
+
+
+def _code(value: str, scheme: str, meaning: str) -> list[Dataset]:
+    return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
+
+
+def _decimals(numbers: tuple[float, ...]) -> list[str]:
+    return [format_number_as_ds(number) for number in numbers]

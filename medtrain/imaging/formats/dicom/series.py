@@ -1,0 +1,215 @@
+"""DICOM images, grouped into series and stacked by their positions."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from medtrain import heartbeat
+from medtrain.errors import UserError
+from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
+from medtrain.imaging.formats.dicom.headers import Header, Plane, headers_beside, headers_under, read_header
+from medtrain.imaging.formats.dicom.pixels import Pixels
+from medtrain.imaging.grid import Geometry
+from medtrain.text import counted, some
+
+_SCOUT = re.compile("scout|locali[sz]er|topogram|surview|survey", re.IGNORECASE)
+_SAME_PLACE = 0.01
+"""In millimetres."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    header: Header
+    frame: int
+
+    @property
+    def plane(self) -> Plane:
+        return self.header.planes[self.frame]
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The image files that share a SeriesInstanceUID."""
+
+    headers: tuple[Header, ...]
+
+    @property
+    def first(self) -> Header:
+        return next(iter(self.placed), self.headers[0])
+
+    @property
+    def placed(self) -> list[Header]:
+        """Without localizers, screenshots and whatever else is no slice of a volume."""
+        return [h for h in self.headers if h.planes and not h.is_colour and "LOCALIZER" not in h.image_type]
+
+    @property
+    def slice_count(self) -> int:
+        return sum(len(header.planes) for header in self.placed)
+
+    @property
+    def is_scan(self) -> bool:
+        return self.slice_count > 1 and not _SCOUT.search(self.first.description)
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a shell pattern fits the modality or the description."""
+        texts = [self.first.modality, self.first.description, *(["PET"] if self.first.modality == "PT" else [])]
+        return any(fnmatchcase(text.casefold(), pattern.casefold()) for text in texts)
+
+    def __str__(self) -> str:
+        return f"{self.first.modality} of {counted(self.slice_count, 'slice')} with the file {self.first.path.name}"
+
+
+def group_series(headers: Iterable[Header]) -> list[Series]:
+    by_uid: dict[str, list[Header]] = {}
+    for header in headers:
+        if header.is_image:
+            by_uid.setdefault(header.series, []).append(header)
+    return [Series(tuple(group)) for group in by_uid.values()]
+
+
+def series_at(path: Path) -> list[Series]:
+    """Those in a folder; or the one of a file, which for a single slice has the others that lie beside it."""
+    if path.is_dir():
+        return group_series(headers_under(path))
+    header = read_header(path)
+    if header is None or not header.is_image:
+        return []
+    if len(header.planes) > 1:
+        return [Series((header,))]
+    return group_series([header, *(h for h in headers_beside(path) if h.series == header.series and h.path != path)])
+
+
+def only_scan(path: Path, found: Sequence[Series]) -> Series:
+    scans = [series for series in found if series.is_scan] or found
+    if not scans:
+        raise UserError(f"{path} holds no DICOM image. Give the folder with the scan's slices.")
+    if len(scans) > 1:
+        raise UserError(
+            f"{path} holds {len(scans)} series: {some(scans)}. Name a file of the one to read, or choose it by its "
+            "modality or description with data.series."
+        )
+    return scans[0]
+
+
+class DicomSeries(VolumeFormat):
+    """Its geometry's `native` part is the list of slices, in order."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        found = series_at(path)
+        series = only_scan(path, found)
+        self._slices = slices = self._sorted(self._of_one_orientation(self._distinct_slices(series)))
+        used = {piece.header.sop_instance for piece in slices}
+        if others := [h.path.name for each in found for h in each.headers if h.sop_instance not in used]:
+            self.notes.append(f"{path} has scouts or other images that are no part of the scan: {some(others, 3)}.")
+        first = slices[0]
+        shape, _ = self.checked_shape((*first.header.size, len(slices)))
+        transform = self.checked_transform(first.plane.affine(self._step()))
+        self.geometry = Geometry(
+            path, shape, transform, native=slices, series=series.first.series, space=first.header.frame_of_reference
+        )
+        # PET has a slope for each slice.
+        self._shares_rescale = len({(piece.plane.slope, piece.plane.intercept) for piece in slices}) == 1
+        if self._shares_rescale:
+            self.slope, self.intercept = first.plane.slope, first.plane.intercept
+
+    @staticmethod
+    def files(path: Path) -> tuple[Path, ...]:
+        if not path.is_dir() and not series_at(path):
+            return (path,)
+        headers = headers_under(path) if path.is_dir() else series_at(path)[0].headers
+        # Not by name, which another export of the same images changes.
+        return tuple(header.path for header in sorted(headers, key=lambda header: header.sop_instance))
+
+    def read_stored(self) -> np.ndarray:
+        by_file: dict[Path, list[int]] = {}
+        for index, piece in enumerate(self._slices):
+            by_file.setdefault(piece.header.path, []).append(index)
+        stack = None
+        for file, indices in by_file.items():
+            frames = Pixels(file).frames([self._slices[index].frame for index in indices])
+            for index, frame in zip(indices, frames, strict=True):
+                if not self._shares_rescale:
+                    plane = self._slices[index].plane
+                    frame = (frame.astype(np.float64) * plane.slope + plane.intercept).astype(np.float32)
+                if stack is None:
+                    stack = np.empty((len(self._slices), *frame.shape), frame.dtype)
+                stack = stack.astype(np.result_type(stack, frame), copy=False)
+                stack[index] = frame
+                heartbeat.beat()
+        assert stack is not None
+        return stack.T[..., None]
+
+    def _distinct_slices(self, series: Series) -> list[Slice]:
+        if any("MOSAIC" in header.image_type for header in series.headers):
+            raise self.fault("is a Siemens mosaic, with a whole volume in each image. Convert it with dcm2niix.")
+        if all(header.is_colour for header in series.headers):
+            raise self.fault("holds RGB colours. Give the original grey series.")
+        if not series.placed:
+            raise self.fault("has only scouts, or images with no position in the patient. Give the scan's own series.")
+        # A file that was exported twice is one slice.
+        distinct = {(header.sop_instance, header.planes): header for header in series.placed}
+        return [Slice(header, frame) for header in distinct.values() for frame in range(len(header.planes))]
+
+    def _of_one_orientation(self, slices: list[Slice]) -> list[Slice]:
+        groups: list[list[Slice]] = []
+        rest = slices
+        while rest:
+            orientations = np.array([piece.plane.orientation for piece in rest])
+            is_same = np.abs(orientations - orientations[0]).max(axis=1) < 1e-3
+            groups.append([piece for piece, same in zip(rest, is_same, strict=True) if same])
+            rest = [piece for piece, same in zip(rest, is_same, strict=True) if not same]
+        stack, *others = sorted(groups, key=len, reverse=True)
+        # Scanners add one image across the stack to a reformatted series, to show where its slices lie.
+        is_overview = len(slices) == len(stack) + 1 and abs(others[0][0].plane.normal @ stack[0].plane.normal) < 0.9
+        if others and not (is_overview and len(stack) > 1):
+            raise self.fault(
+                f"mixes {len(groups)} orientations: {others[0][0].header.path.name} lies otherwise than "
+                f"{stack[0].header.path.name}. Put the slices of one orientation in a folder of their own."
+            )
+        measures = np.array([(*piece.header.size, *piece.plane.spacing) for piece in stack])
+        if (odd := np.flatnonzero(np.abs(measures / measures[0] - 1).max(axis=1) > 1e-4)).size:
+            raise self.fault(
+                f"mixes slices of different size or pixel spacing, such as {stack[0].header.path.name} and "
+                f"{stack[odd[0]].header.path.name}. Put those of one kind in a folder of their own."
+            )
+        if len(stack) == 1:
+            raise self.fault("is a single slice, not a 3D volume. Put the whole series in one folder.")
+        return stack
+
+    @staticmethod
+    def _sorted(slices: list[Slice]) -> list[Slice]:
+        heights = np.array([piece.plane.position for piece in slices]) @ slices[0].plane.normal
+        return [slices[index] for index in np.argsort(heights, kind="stable")]
+
+    def _step(self) -> np.ndarray:
+        """From each slice to the next. With a tilted gantry, it does not lie along their normal."""
+        names = [piece.header.path.name for piece in self._slices]
+        positions = np.array([piece.plane.position for piece in self._slices])
+        gaps = np.diff(positions @ self._slices[0].plane.normal)
+        if gaps.min() < _SAME_PLACE:
+            raise self.fault(
+                f"has several images at one position, such as {some(dict.fromkeys(names[gaps.argmin() :][:2]))}: "
+                "echoes, phases or time points. Put each volume in a folder of its own."
+            )
+        step = (positions[-1] - positions[0]) / len(gaps)
+        misses = np.linalg.norm(positions - positions[0] - np.outer(range(len(positions)), step), axis=1)
+        if misses.max() <= position_tolerance(gaps.mean()):
+            return step
+        if np.ptp(gaps) < _SAME_PLACE:
+            raise self.fault(
+                f"has slices that are shifted sideways, such as {names[misses.argmax()]}. Export it again."
+            )
+        raise self.fault(
+            f"has uneven gaps between its slices, from {gaps.min():.4g} to {gaps.max():.4g} mm; the widest follows "
+            f"{names[gaps.argmax()]}. Add any slice that is missing, or resample the series to even gaps."
+        )
+
+
+def position_tolerance(gap: float) -> float:
+    """How far a slice may lie from its place in an even stack. Some scanners round positions to 0.1 mm."""
+    return max(0.02 * gap, min(0.15 * gap, 0.1))

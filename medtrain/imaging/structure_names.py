@@ -1,0 +1,35 @@
+"""Which label a drawn structure belongs to, across the spellings that clinics use."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from medtrain.imaging.filenames import name_key
+
+_SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
+
+
+def structure_key(name: str) -> str:
+    """What `Parotid_L`, `lt parotid` and `LeftParotid` have in common."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    # The plus of a margin (PTV+5) and the point of a dose (PTV 5.4) change the meaning.
+    words = [word for word in re.split(r"[\s_()\[\],/-]|(?<!\d)\.|\.(?!\d)", name_key(spaced)) if word]
+    sides = [_SIDES[word] for word in words if word in _SIDES]
+    return "".join([word for word in words if word not in _SIDES] + sides)
+
+
+def labels_named(name: str, labels: Iterable[str], aliases: Mapping[str, Sequence[str]]) -> list[str]:
+    """The label that is spelled like `name`, else those with an alias that fits it. An alias may be a shell pattern."""
+    labels, key = list(labels), structure_key(name)
+    if name in labels:
+        return [name]
+    if alike := [label for label in labels if structure_key(label) == key]:
+        return alike[:1]
+    return [
+        label
+        for label in labels
+        if any(
+            structure_key(alias) == key or fnmatchcase(name_key(name), name_key(alias))
+            for alias in aliases.get(label, ())
+        )
+    ]
