@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from medtrain import console
@@ -11,12 +12,13 @@ from medtrain.datasets.dataset import Case, Dataset, Split
 from medtrain.datasets.declarations import declared_labels, discovered_labels, unpaintable_values
 from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts import read_layout
-from medtrain.datasets.splits import choose_splits, leaks
+from medtrain.datasets.references import name_structures, with_overlaps
+from medtrain.datasets.splits import choose_splits, has_split, leaks
 from medtrain.datasets.statistics import CheckedCase, FaultyCase
 from medtrain.datasets.statistics_cache import cached_check
-from medtrain.datasets.subjects import with_subjects
-from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
+from medtrain.imaging.labels import Combination, LabelSet
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.text import counted, some
 
 _MOST_THREADS = 8
@@ -24,10 +26,15 @@ _MOST_THREADS = 8
 _MOST_NOTES = 20
 
 
-def check_dataset(root: Path, config: DataConfig, cache_dir: Path, threads: int) -> Dataset:
-    """The dataset at `root`, or one `UserError` that lists every fault. Only `cache_dir` is written to."""
+def check_dataset(
+    root: Path, config: DataConfig, cache_dir: Path, threads: int, stored_split: Path | None = None
+) -> Dataset:
+    """The dataset at `root`, or one `UserError` that lists every fault. Only `cache_dir` is written to.
+
+    `stored_split` is that of the run which the dataset is opened for, if it has begun.
+    """
     root, findings = root.absolute(), Findings()
-    layout = read_layout(root, findings)
+    layout = read_layout(root, config, findings)
     if not layout.cases:
         findings.raise_faults(root)
     cases, labels = layout.cases, None
@@ -37,11 +44,19 @@ def check_dataset(root: Path, config: DataConfig, cache_dir: Path, threads: int)
     if config.subjects is not None:
         with findings.collecting():
             cases = with_subjects(cases, Path(config.subjects), findings)
+    as_given, cases = cases, with_inferred_subjects(cases, findings)
     with findings.collecting():
-        splits = choose_splits(cases, layout.split, config, findings)
+        # A run that was split before subjects were inferred keeps its split.
+        is_older = stored_split is not None and has_split(stored_split, as_given, layout.split, config)
+        splits = choose_splits(as_given if is_older else cases, layout.split, config, findings)
+    cases, labels = name_structures(cases, labels, config, findings)
 
     ignore = labels.ignore if labels else config.ignore_label
     results = _check_cases(cases, ReadOptions.of(config), ignore, cache_dir / "checks", threads)
+    if labels and (overlapping := _overlaps(results, labels, findings)):
+        labels = overlapping
+        cases = {name: _with_labels(case, labels) for name, case in cases.items()}
+        results = _check_cases(cases, ReadOptions.of(config), ignore, cache_dir / "checks", threads)
     checked = {name: result for name, result in results.items() if isinstance(result, CheckedCase)}
     findings.faults += [f for result in results.values() if isinstance(result, FaultyCase) for f in result.faults]
     channel_names = _check_channels(cases, checked, layout.channel_names, findings)
@@ -51,6 +66,9 @@ def check_dataset(root: Path, config: DataConfig, cache_dir: Path, threads: int)
     }
     labels = labels or discovered_labels((value for found in values.values() for value in found), ignore)
     _check_labels(cases, values, labels, findings)
+
+    if config.undrawn == "unknown":
+        cases = {name: _with_unknown(case, values[name], labels) for name, case in cases.items()}
 
     duplicates = _duplicates(checked)
     findings.warnings += leaks(splits, cases, duplicates)
@@ -71,6 +89,34 @@ def _check_cases(
         return dict(zip(cases, console.track(results, "Checking cases", len(cases)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset.
+
+
+def _overlaps(results: Mapping[str, CheckedCase | FaultyCase], labels: LabelSet, findings: Findings) -> LabelSet | None:
+    """The labels as regions, if masks overlap in a way that `labels` has no value for."""
+    found = {
+        name: set(map(frozenset, result.combinations))
+        for name, result in results.items()
+        if isinstance(result, CheckedCase)
+    }
+    combinations = set[Combination]().union(*found.values())
+    new = combinations - labels.value_of_combination().keys()
+    if not new:
+        return None
+    findings.warnings.append(
+        f"Masks overlap ({some(sorted(' + '.join(sorted(each)) for each in new))}) in "
+        f"{counted(sum(bool(own & new) for own in found.values()), 'case')}, so the labels are regions. "
+        "To give each voxel one label, list them in data.mask_order, where a later one covers an earlier one."
+    )
+    return with_overlaps(labels, combinations)
+
+
+def _with_labels(case: Case, labels: LabelSet) -> Case:
+    return replace(case, legend=replace(case.legend, labels=labels)) if case.legend else case
+
+
+def _with_unknown(case: Case, values: Iterable[int], labels: LabelSet) -> Case:
+    """A label map cannot say that a structure was looked for and not found, so any that it lacks is unknown."""
+    return case if case.legend else replace(case, unknown=labels.absent_from(values))
 
 
 def _check_channels(

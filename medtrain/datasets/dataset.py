@@ -1,9 +1,11 @@
 """What medtrain knows of a dataset once it has been read and checked."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.masks import Legend, MaskFile
 
 PERCENTILES = (1, 25, 50, 75, 99)
 
@@ -12,10 +14,29 @@ PERCENTILES = (1, 25, 50, 75, 99)
 class Case:
     name: str
     images: tuple[Path, ...]
-    """One file per channel, or one file that holds several along its fourth axis."""
+    """One file or DICOM series per channel, or one file that holds several along its fourth axis."""
     label: Path | None = None
     subject: str | None = None
     fold: int | None = None
+    masks: tuple[MaskFile, ...] = ()
+    """In place of `label`, where a case has a file per structure or several files."""
+    legend: Legend | None = field(default=None, hash=False)
+    """Set by the check, unless the label is a plain label map."""
+    unknown: tuple[str, ...] = ()
+    """The structures that were not drawn, and so neither train nor score here."""
+
+    @property
+    def mask_files(self) -> tuple[MaskFile, ...]:
+        return (MaskFile(self.label),) if self.label else self.masks
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (*self.images, *(mask.path for mask in self.mask_files))
+
+    def with_masks(self, files: Sequence[MaskFile]) -> "Case":
+        if len(files) == 1 and files[0].structure is None:
+            return replace(self, label=files[0].path, masks=())
+        return replace(self, label=None, masks=tuple(files))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """A checked dataset in three small tables: geometry, intensities and labels."""
 
+from collections import Counter
+
 import numpy as np
 
 from medtrain import console
 from medtrain.datasets.dataset import CaseStats, Dataset
-from medtrain.text import by, counted
+from medtrain.text import by, counted, some
 
 
 def describe_dataset(dataset: Dataset) -> None:
@@ -32,6 +34,9 @@ def describe_dataset(dataset: Dataset) -> None:
         ["Label", "Value", "Cases", "Share of voxels", "Median ml"],
         [[name, *_label_cells(stats, values)] for name, values in regions],
     )
+    if unknown := Counter(name for case in dataset.cases.values() for name in case.unknown):
+        counts = (f"{name} in {counted(count, 'case')}" for name, count in unknown.items())
+        console.say(f"Not drawn, and so neither trained nor scored there: {some(counts, 20)}.")
 
 
 def _geometry_rows(stats: list[CaseStats]) -> list[list[str]]:

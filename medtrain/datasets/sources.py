@@ -1,24 +1,33 @@
 """Making sure that the files which are read for training or a score are the ones that were checked."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import volume_files
+from medtrain.imaging.formats.registry import volume_files
 from medtrain.text import some
 
 FileState = tuple[str, int, int, int, int]
 
 
 def case_files(case: Case) -> list[Path]:
-    return [file for path in (*case.images, case.label) if path for file in volume_files(path)]
+    return [file for path in case.paths for file in volume_files(path)]
+
+
+def legend_text(case: Case) -> str:
+    """All that decides, besides the files, which values a case's structures get. Empty for a label map."""
+    if case.legend is None:
+        return ""
+    structures = [mask.structure for mask in case.mask_files]
+    return json.dumps([case.legend.labels.to_json(), case.legend.aliases, case.legend.order, structures])
 
 
 def file_digest(case: Case) -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(legend_text(case).encode())
     for file in case_files(case):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from medtrain.config.schema import DataConfig
@@ -51,6 +52,13 @@ def choose_splits(
     elif unused := sorted(set(cases) - {*splits[config.fold].train, *splits[config.fold].val}):
         findings.warnings.append(f"Fold {config.fold} of {origin} leaves out {some(unused)}.")
     return splits
+
+
+def has_split(path: Path, cases: Mapping[str, Case], listed: Split | None, config: DataConfig) -> bool:
+    """Whether a run's split file has the folds that these cases would get."""
+    with suppress(UserError):
+        return read_splits(path, list(cases), Findings()) == choose_splits(cases, listed, config, Findings())
+    return False
 
 
 def read_splits(path: Path, cases: Sequence[str], findings: Findings) -> tuple[Split, ...]:

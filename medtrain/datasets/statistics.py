@@ -1,7 +1,7 @@
 """One reading of one case: its statistics, or everything that is wrong with its files."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cc3d
@@ -9,10 +9,11 @@ import numpy as np
 
 from medtrain.datasets.dataset import PERCENTILES, Case, CaseStats
 from medtrain.datasets.findings import Findings
+from medtrain.datasets.references import paint_reference, read_reference
 from medtrain.datasets.sources import file_digest
 from medtrain.errors import UserError
 from medtrain.imaging.content import content_box
-from medtrain.imaging.nifti import ReadOptions, Volume, read_image, read_label
+from medtrain.imaging.volumes import ReadOptions, Volume, read_image
 
 _SAMPLE_SIZE = 200
 _SAMPLE_POOL = 100_000
@@ -28,6 +29,8 @@ class CheckedCase:
     scan_digest: str
     """Of the voxels in RAS order, so a copy is known under another compression, data type or orientation."""
     notes: tuple[str, ...]
+    combinations: tuple[tuple[str, ...], ...] = ()
+    """Of structures that are stored one by one: the sets that some voxel belongs to."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,13 @@ def check_case(case: Case, options: ReadOptions, ignore: int | None) -> CheckedC
             with findings.collecting():
                 read_image([path], options)
     with findings.collecting():
-        if case.label is None:
-            raise UserError(f"Case {case.name} ({case.images[0]}) has no label. Add one of its name, or remove it.")
-        label = read_label(case.label, options, on=image.grid if image else None)
+        if case.legend is not None:
+            if image is None:  # Contours have no grid without their scan.
+                return FaultyCase(tuple(findings.faults), ())
+            painting = paint_reference(case, options, image.grid)
+            combinations = tuple(sorted(tuple(sorted(combination)) for combination in painting.combinations))
+            return replace(_measure(case, image, painting.volume, ignore), combinations=combinations)
+        label = read_reference(case, options, on=image.grid if image else None)
         if image is not None:
             return _measure(case, image, label, ignore)
     values = _label_statistics(label)[0] if label is not None and image is None else {}

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from medtrain.datasets.dataset import Case, CaseStats
-from medtrain.datasets.sources import FileState, file_states
+from medtrain.datasets.sources import FileState, file_states, legend_text
 from medtrain.datasets.statistics import CheckedCase, FaultyCase, check_case
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 
 FORMAT = 2
 """Part of each memo's key. Raise it when reading or measuring a case gives another result."""
@@ -39,7 +39,8 @@ def cached_check(case: Case, options: ReadOptions, ignore: int | None, folder: P
 
 
 def _key(case: Case, files: list[FileState], options: ReadOptions, ignore: int | None) -> str:
-    return _checksum(json.dumps([FORMAT, case.name, len(case.images), files, astuple(options), ignore]).encode())
+    deciding = [FORMAT, case.name, len(case.images), files, astuple(options), ignore, legend_text(case)]
+    return _checksum(json.dumps(deciding).encode())
 
 
 def _checksum(content: bytes) -> str:
@@ -62,7 +63,7 @@ def _load(memo: Path) -> CheckedCase | None:
         return None
     stored = json.loads(content)
     stats = CaseStats(**{name: _restored(value) for name, value in stored["stats"].items()})
-    return CheckedCase(stats, stored["scan_digest"], tuple(stored["notes"]))
+    return CheckedCase(stats, stored["scan_digest"], tuple(stored["notes"]), _restored(stored["combinations"]))
 
 
 def _restored(value: Any) -> Any:

@@ -1,6 +1,8 @@
-"""Case names as other files spell them, and the `case,subject` table."""
+"""Case names as other files spell them, and whose each case is: by a table, a BIDS name or a DICOM header."""
 
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from medtrain.datasets.findings import Findings
 from medtrain.datasets.locate import split_channel
 from medtrain.datasets.records import CASE_COLUMNS, SUBJECT_COLUMNS, clean, find_field, pick, read_table, whole_number
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import case_name, name_key
+from medtrain.imaging.filenames import case_name, is_dicom, name_key
 from medtrain.text import counted, some
 
 
@@ -53,6 +55,36 @@ def with_subjects(cases: Mapping[str, Case], path: Path, findings: Findings) -> 
             f"{path} gives no subject for {counted(len(unlisted), 'case')} ({some(unlisted)}); each counts as its own."
         )
     return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
+
+
+def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dict[str, Case]:
+    """Cases with no subject get the `sub-` part of a BIDS name, or else share one with those of their PatientID."""
+    subjects, patients = {}, dict[str, list[str]]()
+    for name, case in cases.items():
+        if case.subject is not None:
+            continue
+        if found := re.search(r"(?<![^\W_])sub-[^\W_]+", name):
+            subjects[name] = found[0]
+        elif patient := _patient_of(case):
+            patients.setdefault(patient, []).append(name)
+    if len(patients) == 1 and len(cases) > 1 and len(*patients.values()) == len(cases):
+        findings.warnings.append(
+            "All scans have one PatientID, as after anonymising, so each counts as its own subject. "
+            "If a patient has several, set data.subjects."
+        )
+    else:
+        # A patient goes by the name of their first case, so that the ID is in no message and no file.
+        subjects |= {name: names[0] for names in patients.values() for name in names}
+    return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
+
+
+def _patient_of(case: Case) -> str | None:
+    if is_dicom(case.images[0]):
+        from medtrain.imaging.formats.dicom.series import only_scan, series_at
+
+        with suppress(UserError):  # Reading the scan will say what is wrong with it.
+            return only_scan(case.images[0], series_at(case.images[0])).first.patient
+    return None
 
 
 def _is_header(keys: list[str]) -> bool:

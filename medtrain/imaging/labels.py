@@ -76,6 +76,11 @@ class LabelSet:
                 mask[(count == sum(members)) & found[members].all(axis=0)] = value
         return mask
 
+    def absent_from(self, values: Iterable[int]) -> tuple[str, ...]:
+        """The structures that have none of these label values."""
+        present = set(values)
+        return tuple(name for name, own in self.structures.items() if present.isdisjoint(own))
+
     def value_of_combination(self) -> dict[Combination, int]:
         """Of several values that belong to the same structures, the one that masks are painted with."""
         return {

@@ -1,4 +1,4 @@
-"""Bringing an array from its own place in space onto a scan's grid: by copying if its voxels line up, else resampled."""
+"""Bringing an array from its own place onto a scan's grid: copied if its voxels line up, and else resampled."""
 
 import numpy as np
 from nibabel import orientations

@@ -1,1 +1,1 @@
-"""DICOM through pydicom: image series, SEG and RTSTRUCT. No message or note repeats what a header says of a patient."""
+"""DICOM through pydicom: image series, SEG and RTSTRUCT. No message repeats what a header says of a patient."""

@@ -5,7 +5,7 @@ from typing import IO, Any, cast
 
 from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
 
-import medtrain
+from medtrain import __version__
 from medtrain.errors import UserError
 from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, StructureFormat
 from medtrain.imaging.formats.dicom.headers import Header, parsing, read_dataset
@@ -97,7 +97,7 @@ def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:
         Manufacturer=ALGORITHM,
         ManufacturerModelName=ALGORITHM,
         DeviceSerialNumber="0",
-        SoftwareVersions=medtrain.__version__,
+        SoftwareVersions=__version__,
     )
     path = source_slices(grid)[0].header.path
     source = read_dataset(path, stop_before_pixels=True)

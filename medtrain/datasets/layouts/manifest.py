@@ -22,7 +22,9 @@ from medtrain.datasets.records import (
     whole_number,
 )
 from medtrain.errors import UserError, suggest
-from medtrain.imaging.filenames import case_name, name_key, volume_kind
+from medtrain.files import read_json
+from medtrain.imaging.filenames import case_name, is_dicom, name_key, volume_kind
+from medtrain.imaging.masks import MaskFile
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 SIDES = {
@@ -35,6 +37,9 @@ _LABEL_FIELDS = [
 ]
 _IMAGE_TITLE = re.compile(r"(?:image|img|channel)s?(?:[\s_.-]*(?:path|file(?:name)?)s?)?[\s_.-]*(.*)", re.IGNORECASE)
 _MASK_WORDS = re.compile("label|mask|seg|truth")
+_MASK_TITLE = re.compile(
+    r"(?:label|mask|segmentation|seg)[\s_.-]+(.+)|(.+?)[\s_.-]+(?:label|mask|seg\w*)", re.IGNORECASE
+)
 _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
@@ -50,20 +55,30 @@ class _Entry:
     side: str
     name: str | None
     images: tuple[Path, ...]
-    label: Path | None
+    masks: tuple[MaskFile, ...]
     subject: str | None
     fold: int | None
 
 
+def read_manifest(path: Path, findings: Findings) -> tuple[Manifest, dict[str, Any]]:
+    """The cases that a file lists, and its other fields."""
+    if path.suffix.lower() not in MANIFEST_SUFFIXES:
+        raise UserError(f"{path} is neither a dataset folder nor a manifest. Give a folder, a .csv or a .json file.")
+    if path.suffix.lower() != ".json":
+        return read_csv_manifest(path, findings), {}
+    content = read_json(path)
+    return read_datalist(path, content, findings), by_field(content) if isinstance(content, dict) else {}
+
+
 def read_csv_manifest(path: Path, findings: Findings) -> Manifest:
     table = read_table(path, _is_header, "the columns image and label, and optionally case, subject and fold")
-    columns = _channel_columns(path, table.titles, list(table.rows.values()), findings)
     locator, entries = Locator(path.parent), []
+    columns, structures = _file_columns(path, table.titles, list(table.rows.values()), locator, findings)
     for line, row in table.rows.items():
         where = f"{path}, line {line}"
         with findings.collecting():
             images = [file for column in columns for file in _files_in(row[column])]
-            entries.append(_entry(where, _side(where, row), images, row, locator))
+            entries.append(_entry(where, _side(where, row), images, row, locator, structures))
     is_named = all(name and not name.isdigit() for name in columns.values())
     return Manifest(_named_cases(entries), tuple(columns.values()) if is_named else ())
 
@@ -76,8 +91,20 @@ def read_datalist(path: Path, content: Any, findings: Findings) -> Manifest:
             fields = by_field(record) if isinstance(record, dict) else {"image": record}
             images = pick(fields, "image", "images", "img", "image_path")
             files = [file for cell in (images if isinstance(images, list) else [images]) for file in _files_in(cell)]
-            entries.append(_entry(where, side, files, fields, locator))
+            entries.append(_entry(where, side, files, fields, locator, _structure_fields(record)))
     return Manifest(_named_cases(entries))
+
+
+def _structure_fields(record: Any) -> dict[str, str]:
+    if not isinstance(record, dict) or find_field(by_field(record), _LABEL_FIELDS):
+        return {}
+    with_files = [title for title, cell in record.items() if isinstance(cell, str) and volume_kind(Path(cell))]
+    return _structure_titles({field_key(title): title for title in with_files})
+
+
+def _structure_titles(titles: Mapping[str, str]) -> dict[str, str]:
+    """The structure of each field that is titled like `label_liver` or `liver_mask`."""
+    return {key: found[1] or found[2] for key, title in titles.items() if (found := _MASK_TITLE.fullmatch(title))}
 
 
 def _records(path: Path, content: Any) -> Iterator[tuple[str, str, Any]]:
@@ -95,7 +122,7 @@ def _records(path: Path, content: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def _is_header(keys: list[str]) -> bool:
-    if any(re.search(r"(nii|hdr)(gz)?$", key) for key in keys):
+    if any(re.search(r"(nii|hdr|nrrd|mh[ad]|mgz)(gz)?$", key) for key in keys):
         return False
     channels = [found[1] for key in keys if (found := _IMAGE_TITLE.fullmatch(key))]
     other_column = find_field(keys, [*_LABEL_FIELDS, *CASE_COLUMNS, *SUBJECT_COLUMNS])
@@ -103,25 +130,43 @@ def _is_header(keys: list[str]) -> bool:
     return "" in channels or len(channels) > 1 or (other_column is not None and sum(map(bool, keys)) > 1)
 
 
-def _channel_columns(
-    path: Path, titles: Mapping[str, str], rows: list[dict[str, str]], findings: Findings
-) -> dict[str, str]:
-    """Each channel's column and name: the columns titled like images, else all that hold scans and not masks."""
-    taken = (find_field(titles, _LABEL_FIELDS), find_field(titles, CASE_COLUMNS))
-    with_files = [key for key in titles if key not in taken and any(volume_kind(Path(row[key])) for row in rows)]
-    scans = [key for key in with_files if not _MASK_WORDS.search(key)]
+def _file_columns(
+    path: Path, titles: Mapping[str, str], rows: list[dict[str, str]], locator: Locator, findings: Findings
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The name of each channel and of each structure, by column.
+
+    Channels are the columns titled like images, else all that hold scans and not masks.
+    """
+
+    def names_files(key: str) -> bool:
+        cells = [row[key] for row in rows if _text(row[key])]
+        # A column of folders may be there for other reasons than to name DICOM series.
+        may_be_series = _IMAGE_TITLE.fullmatch(titles[key]) or _MASK_TITLE.fullmatch(titles[key])
+        return any(volume_kind(Path(cell)) or (may_be_series and is_dicom(locator.file(cell))) for cell in cells)
+
+    label, case = find_field(titles, _LABEL_FIELDS), find_field(titles, CASE_COLUMNS)
+    with_files = [key for key in titles if key not in (label, case) and names_files(key)]
+    masks = [key for key in with_files if _MASK_WORDS.search(key)]
+    scans = [key for key in with_files if key not in masks]
     columns = {key: found[1] for key in scans if (found := _IMAGE_TITLE.fullmatch(titles[key]))}
     columns = columns or {key: titles[key] for key in scans} or {key: "" for key in titles if key == "image"}
     if not columns:
-        raise UserError(f"{path} has no column of NIfTI files. Add one named image, or image_<name> for each channel.")
-    findings.warnings += [
-        f"The column '{titles[key]}' of {path} is not used. To make it a channel, name it image_{key}."
-        for key in with_files
-        if key not in columns
-    ]
+        raise UserError(f"{path} has no column of scans. Add one named image, or image_<name> for each channel.")
+    structures = {} if label else _structure_titles({key: titles[key] for key in masks})
+    for key in with_files:
+        if key in masks and key not in structures:
+            findings.warnings.append(
+                f"The masks in the column '{titles[key]}' of {path} are not used. Give either one column named "
+                "label, or a column label_<name> for each structure."
+            )
+        elif key in scans and key not in columns:
+            findings.warnings.append(
+                f"The column '{titles[key]}' of {path} is not used. If it holds scans, name it image_{key}; "
+                f"if masks, label_{key}."
+            )
     if all(name.isdecimal() for name in columns.values()):
-        return dict(sorted(columns.items(), key=lambda column: int(column[1])))
-    return columns
+        columns = dict(sorted(columns.items(), key=lambda column: int(column[1])))
+    return columns, structures
 
 
 def _text(value: object) -> str | None:
@@ -141,7 +186,9 @@ def _side(where: str, row: Mapping[str, str]) -> str:
     return SIDES[field_key(written)]
 
 
-def _entry(where: str, side: str, images: list[str], fields: Mapping[str, Any], locator: Locator) -> _Entry:
+def _entry(
+    where: str, side: str, images: list[str], fields: Mapping[str, Any], locator: Locator, structures: Mapping[str, str]
+) -> _Entry:
     if not images:
         raise UserError(f"{where} names no image. Add its file, or remove the entry.")
     name, label, fold = (_text(pick(fields, *spellings)) for spellings in (CASE_COLUMNS, _LABEL_FIELDS, ["fold"]))
@@ -149,11 +196,13 @@ def _entry(where: str, side: str, images: list[str], fields: Mapping[str, Any], 
         raise UserError(f"{where} has the fold '{fold}'. Give a whole number, or -1 for a case that always trains.")
     if name is not None and re.search(r"^\.|[/\\\x00-\x1f]", name):
         raise UserError(f"{where} has the case name {name!r}, which cannot name a file. Drop slashes and leading dots.")
+    cells = {structure: _text(fields[key]) for key, structure in structures.items()}
+    masks = [MaskFile(locator.file(cell), structure) for structure, cell in cells.items() if cell]
     return _Entry(
         side,
         name and case_name(Path(name)),
         tuple(file for image in images for file in locator.channels(image)),
-        locator.file(label) if label else None,
+        (MaskFile(locator.file(label)),) if label else tuple(masks),
         _text(pick(fields, *SUBJECT_COLUMNS)),
         whole_number(fold),
     )
@@ -167,7 +216,7 @@ def _named_cases(entries: list[_Entry]) -> dict[str, list[Case]]:
         naming = _naming({entry.images for entry in group if entry.name is None})
         for entry in group:
             name = entry.name or naming(entry.images)
-            sides[entry.side].append(Case(name, entry.images, entry.label, entry.subject, entry.fold))
+            sides[entry.side].append(Case(name, entry.images, None, entry.subject, entry.fold).with_masks(entry.masks))
     return sides
 
 

@@ -1,0 +1,160 @@
+"""A case's reference: its label map, or the structures that were drawn for it, as one volume of label values."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from medtrain import heartbeat
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.dataset import Case
+from medtrain.datasets.findings import Findings
+from medtrain.errors import UserError, suggest
+from medtrain.imaging.formats.base import ReadOptions, StructureFormat
+from medtrain.imaging.grid import Grid
+from medtrain.imaging.labels import Combination, LabelSet
+from medtrain.imaging.masks import Legend, Painting, drawn_segments, open_masks, paint
+from medtrain.imaging.structure_names import labels_named, structure_key
+from medtrain.imaging.volumes import Volume, read_label
+from medtrain.text import counted, some
+
+
+def read_reference(case: Case, options: ReadOptions, on: Grid | None) -> Volume:
+    if case.legend is not None:
+        return paint_reference(case, options, on).volume
+    if case.label is None:
+        where = f" ({case.images[0]})" if case.images else ""
+        raise UserError(f"Case {case.name}{where} has no label. Add one of its name, or remove it.")
+    return read_label(case.label, options, on)
+
+
+def paint_reference(case: Case, options: ReadOptions, on: Grid | None) -> Painting:
+    assert case.legend is not None
+    return paint(open_masks(case.mask_files, options) or [], case.legend, on)
+
+
+def name_structures(
+    cases: Mapping[str, Case], declared: LabelSet | None, config: DataConfig, findings: Findings
+) -> tuple[dict[str, Case], LabelSet | None]:
+    """Give a legend to each case whose structures are stored one by one, and say which it lacks.
+
+    The labels are the `declared` ones, else the structures that are found; None if there are only label maps.
+    A case whose masks cannot be opened is left out, and its fault goes to `findings`.
+    """
+    options, aliases = ReadOptions.of(config), aliases_of(config)
+    labels = declared or _found_labels(_opened(cases, options, Findings()), aliases, config.ignore_label)
+    legend = legend_for(labels, config) if labels else None
+    kept, undrawn, unused = {}, dict[str, list[str]](), Counter[str]()
+    for case, files in _opened(cases, options, findings):
+        with findings.collecting():
+            if files is None:
+                if case.label and labels and not declared:
+                    raise UserError(
+                        "Some cases have label maps and others named structures. Give the names' values in data.labels."
+                    )
+                kept[case.name] = case
+                continue
+            if legend is None:
+                raise UserError(f"No structure is drawn in {files[0].path}. Check that it is the right file.")
+            drawn = drawn_segments(files, legend)
+            used = [(file, segment) for parts in drawn.values() for file, segment in parts]
+            unused.update({s.name for file in files for s in file.segments if (file, s) not in used})
+            missing = tuple(name for name in legend.labels.structures if name not in drawn)
+            for name in missing:
+                undrawn.setdefault(name, []).append(case.name)
+            kept[case.name] = replace(case, legend=legend, unknown=missing if config.undrawn == "unknown" else ())
+    if config.undrawn is None:
+        findings.faults += _undrawn_faults(undrawn, unused, is_declared=declared is not None)
+    elif undrawn and unused:
+        findings.warnings.append(
+            f"These structures belong to no label: {some(unused, 20)}. If one is a spelling of {some(undrawn)}, "
+            "add it to data.aliases."
+        )
+    return kept, labels
+
+
+def aliases_of(config: DataConfig) -> dict[str, tuple[str, ...]]:
+    written = config.aliases or {}
+    return {name: tuple(map(str, each if isinstance(each, list) else [each])) for name, each in written.items()}
+
+
+def legend_for(labels: LabelSet, config: DataConfig) -> Legend:
+    def label_of(setting: str, name: str) -> str:
+        if not (found := labels_named(name, labels.structures, {})):
+            raise UserError(f"{setting} names '{name}', which is no label. {suggest(name, labels.structures)}")
+        return found[0]
+
+    aliases = {label_of("data.aliases", name): spellings for name, spellings in aliases_of(config).items()}
+    return Legend(labels, aliases, tuple(label_of("data.mask_order", name) for name in config.mask_order or ()))
+
+
+def with_overlaps(labels: LabelSet, combinations: set[Combination]) -> LabelSet:
+    """Labels that can hold every combination of structures that occurs, as regions."""
+    if labels.has_regions:
+        return labels.with_combinations(combinations)
+    # A structure that always lies within others, as a tumour in a liver, keeps its value, which then means them too.
+    within = {
+        name: frozenset.intersection(*[each for each in combinations if name in each] or [frozenset([name])])
+        for name in labels.structures
+    }
+    repeats = Counter(within.values())
+    within = {name: members if repeats[members] == 1 else frozenset([name]) for name, members in within.items()}
+    value_of = dict(zip(labels.structures, labels.painted, strict=True))
+    order = sorted(labels.structures, key=lambda name: len(within[name]))
+    structures = {name: tuple(sorted(value_of[inner] for inner in order if name in within[inner])) for name in order}
+    return LabelSet(structures, tuple(value_of[name] for name in order), labels.ignore).with_combinations(combinations)
+
+
+def _opened(
+    cases: Mapping[str, Case], options: ReadOptions, findings: Findings
+) -> Iterator[tuple[Case, list[StructureFormat] | None]]:
+    for case in cases.values():
+        heartbeat.beat()
+        files, failures = None, Findings()
+        with failures.collecting():
+            files = open_masks(case.mask_files, options) if case.mask_files else None
+        # A single broken file fails again when it is read, and then the faults of its scan are found as well.
+        if failures.faults and not _fails_as_label_map(case, options, failures.faults[0]):
+            findings.faults += failures.faults
+        else:
+            yield case, files
+
+
+def _fails_as_label_map(case: Case, options: ReadOptions, fault: str) -> bool:
+    again = Findings()
+    with again.collecting(), suppress(MemoryError):
+        read_reference(case, options, None)
+    return again.faults == [fault]
+
+
+def _found_labels(
+    opened: Iterable[tuple[Case, list[StructureFormat] | None]],
+    aliases: Mapping[str, tuple[str, ...]],
+    ignore: int | None,
+) -> LabelSet | None:
+    """Each structure under its first spelling. They keep their files' values if those agree, and else count from 1."""
+    name_of: dict[str, str] = {}
+    values: dict[str, set[int | None]] = {}
+    for _, files in opened:
+        for segment in (segment for file in files or () for segment in file.segments):
+            for name in labels_named(segment.name, aliases, aliases) or [segment.name]:
+                values.setdefault(name_of.setdefault(structure_key(name), name), set()).add(segment.value)
+    own = {name: value for name, found in values.items() for value in found if value and len(found) == 1}
+    if len(set(own.values()) - {ignore}) < len(values):
+        numbers = (number for number in range(1, len(values) + 2) if number != ignore)
+        own = dict(zip(sorted(values, key=str.casefold), numbers, strict=False))
+    order = sorted(own, key=own.__getitem__)
+    return LabelSet({name: (own[name],) for name in order}, tuple(own[name] for name in order), ignore) if own else None
+
+
+def _undrawn_faults(undrawn: Mapping[str, list[str]], unused: Iterable[str], is_declared: bool) -> list[str]:
+    if not undrawn:
+        return []
+    lines = [f"{name} is not drawn in {counted(len(cases), 'case')}: {some(cases)}." for name, cases in undrawn.items()]
+    others = f" (these belong to no label: {some(unused, 20)})" if unused else ""
+    return [
+        *lines,
+        "Say what a structure that is not drawn means: data.undrawn=unknown if it may be there all the same, or "
+        f"data.undrawn=background if it is absent. If it is drawn under another name{others}, set data.aliases."
+        + ("" if is_declared else " To use only some of the structures, name them in data.labels."),
+    ]
