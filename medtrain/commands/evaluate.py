@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from medtrain import console
@@ -11,7 +12,15 @@ from medtrain.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("predictions", type=Path, metavar="PREDICTIONS", help="a folder of masks, or one mask")
-    parser.add_argument("labels", type=Path, metavar="LABELS", help="a folder of labels with the same names, or one")
+    parser.add_argument(
+        "labels",
+        type=Path,
+        metavar="LABELS",
+        help="a folder of labels with the same names, one label, a pattern, a manifest or a dataset",
+    )
+    parser.add_argument(
+        "settings", nargs="*", metavar="data.KEY=VALUE", help="how the labels are laid out and named, as in `train`"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets cases.csv and summary.json")
     parser.add_argument(
         "--names",
@@ -45,11 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.tolerance < math.inf:
         raise UserError(f"--tolerance is {arguments.tolerance:g}. Give a distance above 0, in mm.")
 
-    from medtrain.imaging.nifti import ReadOptions
+    from medtrain.config.data_settings import data_description
     from medtrain.scoring.evaluate import evaluate
+    from medtrain.scoring.label_names import run_config
     from medtrain.scoring.pairing import Selection
     from medtrain.scoring.summary import print_summary
 
+    config = data_description(run_config(arguments.names), arguments.settings)
     summary = evaluate(
         arguments.predictions,
         arguments.labels,
@@ -57,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         names=arguments.names,
         selection=Selection(arguments.split, arguments.fold or 0, arguments.only_predicted),
         tolerance=arguments.tolerance,
-        options=ReadOptions(arguments.affine, arguments.max_voxels),
+        config=replace(config, affine=arguments.affine or config.affine, max_voxels=arguments.max_voxels),
     )
     left_out = len(summary["evaluation"]["left_out"])
     console.say(f"Scored {summary['cases']} of {summary['cases'] + left_out} labelled cases.")

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from medtrain import console
-from medtrain.datasets.declarations import discovered_labels
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.declarations import declared_labels, discovered_labels
 from medtrain.datasets.findings import Findings
+from medtrain.datasets.references import name_structures
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_json, writing_out
 from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.nifti import ReadOptions, Volume, read_grid, read_label
+from medtrain.imaging.volumes import Volume
+from medtrain.scoring.case_volumes import read_pair
 from medtrain.scoring.label_names import find_labels
 from medtrain.scoring.metrics import Score, distinct_values, score_case
 from medtrain.scoring.pairing import Pair, Selection, pair_cases
@@ -32,19 +35,24 @@ def evaluate(
     names: Path | None,
     selection: Selection,
     tolerance: float,
-    options: ReadOptions,
+    config: DataConfig,
 ) -> dict[str, Any]:
     """Write both files into `out` and return the summary, or raise one `UserError` that lists every fault."""
     findings = Findings()
     with writing_out(out):
         _require_replaceable(out)
-    pairing = pair_cases(predictions, labels, selection, findings)
+    pairing = pair_cases(predictions, labels, selection, config, findings)
     declared, source = find_labels(names, labels)
+    # A run's plan has its data.labels already, and their overlaps too.
+    if config.labels and not (names and declared):
+        declared, source = declared_labels(None, config.labels, config.ignore_label), None
+    cases, found = name_structures({pair.case.name: pair.case for pair in pairing.pairs}, declared, config, findings)
+    pairs = [Pair(pair.prediction, cases[pair.case.name]) for pair in pairing.pairs if pair.case.name in cases]
     with writing_out(out):
         # Before the scoring, which can take long.
         out.mkdir(parents=True, exist_ok=True)
 
-    scores = _score_pairs(pairing.pairs, declared, source, tolerance, options, findings)
+    scores = _score_pairs(pairs, found, declared is not None, source, tolerance, config, findings)
     findings.raise_faults(predictions)
     if not scores:
         raise UserError(f"The cases in {labels} and their predictions are all background. Check the two paths.")
@@ -88,41 +96,36 @@ def _is_evaluation(summary: Path) -> bool:
 
 def _score_pairs(
     pairs: list[Pair],
-    declared: LabelSet | None,
+    labels: LabelSet | None,
+    is_declared: bool,
     source: Path | None,
     tolerance: float,
-    options: ReadOptions,
+    config: DataConfig,
     findings: Findings,
 ) -> list[Score]:
     """Read each file once. After the first fault, the rest are only checked."""
     scores: list[Score] = []
     values_found: set[int] = set()
     for pair in console.track(pairs, "Scoring", len(pairs)):
-        volumes = _read_pair(pair, options, findings)
-        values = {value for volume in volumes for value in _checked_values(volume, declared, source, findings)}
-        values_found |= values
-        if not findings.faults and (structures := declared or discovered_labels(values, None)).structures:
+        volumes, own_labels = read_pair(pair, labels, is_declared, config, findings)
+        values = [_checked_values(volume, own_labels, source, findings) for volume in volumes]
+        values_found.update(*values)
+        own_labels = own_labels or discovered_labels(set[int]().union(*values), None)
+        if not findings.faults and own_labels.structures:
             reference, prediction = volumes
+            name, unknown = pair.case.name, pair.case.unknown
+            if config.undrawn == "unknown" and pair.case.legend is None:
+                unknown = own_labels.absent_from(values[0])
             scores += score_case(
-                pair.name, prediction.voxels, reference.voxels, reference.grid.spacing, structures, tolerance=tolerance
+                name,
+                prediction.voxels,
+                reference.voxels,
+                reference.grid.spacing,
+                own_labels,
+                tolerance=tolerance,
+                unknown=unknown,
             )
-    return scores if declared or findings.faults else _with_absent(scores, pairs, discovered_labels(values_found, None))
-
-
-def _read_pair(pair: Pair, options: ReadOptions, findings: Findings) -> list[Volume]:
-    """The label and then the prediction, less any that cannot be read."""
-    grid = None
-    # A label often lacks its scan's unit, which the prediction has kept.
-    with suppress(UserError):
-        if (predicted := read_grid(pair.prediction, options)).has_unusual_unit:
-            grid = predicted
-    volumes: list[Volume] = []
-    for path in (pair.label, pair.prediction):
-        with findings.collecting():
-            volumes.append(read_label(path, options, on=grid))
-            grid = volumes[-1].grid
-            findings.warnings += volumes[-1].notes
-    return volumes
+    return scores if labels or findings.faults else _with_absent(scores, pairs, discovered_labels(values_found, None))
 
 
 def _checked_values(volume: Volume, declared: LabelSet | None, source: Path | None, findings: Findings) -> list[int]:
@@ -132,7 +135,7 @@ def _checked_values(volume: Volume, declared: LabelSet | None, source: Path | No
         findings.faults.append(f"{path} has {len(values):,} different values. Check that it is a mask and not a scan.")
     elif declared and undeclared:
         findings.faults.append(
-            f"{path} has values that {source} does not declare: {some(undeclared)}. "
+            f"{path} has values that {source or 'data.labels'} does not declare: {some(undeclared)}. "
             "Fix the file, or give --names a file that declares them."
         )
     return values
@@ -142,7 +145,7 @@ def _with_absent(scores: list[Score], pairs: Iterable[Pair], labels: LabelSet) -
     """Each case was scored on the values that it has; this adds those that only other cases have."""
     scored = {(score.case, score.label): score for score in scores}
     return [
-        scored.get((pair.name, label)) or Score.absent(pair.name, label)
+        scored.get((pair.case.name, label)) or Score.absent(pair.case.name, label)
         for pair in pairs
         for label in labels.structures
     ]

@@ -8,7 +8,7 @@ from medtrain.datasets.locate import missing_path
 from medtrain.datasets.records import by_field, pick
 from medtrain.errors import UserError
 from medtrain.files import read_json
-from medtrain.imaging.filenames import list_folder, name_key
+from medtrain.imaging.filenames import list_folder, list_volumes, name_key
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.plan import Plan
 
@@ -18,6 +18,11 @@ def find_labels(names: Path | None, labels: Path) -> tuple[LabelSet, Path] | tup
     if names is None:
         folder = Path(os.path.abspath(labels if labels.is_dir() else labels.parent))  # noqa: PTH100 (keeps links)
         source = _first_entry(folder.parent, "dataset.json") if os.access(folder.parent, os.R_OK) else None
+        # LABELS may be the whole dataset.
+        if labels.suffix.lower() == ".json":
+            source = labels
+        elif labels.is_dir() and not list_volumes(labels):
+            source = _first_entry(labels, "dataset.json") or source
     elif os.path.lexists(names):
         source = _first_entry(names, "plan.json", "dataset.json") if names.is_dir() else names
     else:
@@ -27,6 +32,15 @@ def find_labels(names: Path | None, labels: Path) -> tuple[LabelSet, Path] | tup
     if names is not None:
         raise UserError(f"--names {names} declares no labels. Give a dataset.json, a plan.json or a run folder.")
     return None, None
+
+
+def run_config(names: Path | None) -> Path | None:
+    """The `config.yaml` of the run that `names` belongs to, which says how that run's data was laid out."""
+    if names is None:
+        return None
+    folder = names if names.is_dir() else names.parent
+    is_run = (names.is_dir() or names.name == "plan.json") and (folder / "plan.json").is_file()
+    return folder / "config.yaml" if is_run and (folder / "config.yaml").is_file() else None
 
 
 def _first_entry(folder: Path, *names: str) -> Path | None:

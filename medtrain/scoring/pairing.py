@@ -4,11 +4,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.dataset import Case
 from medtrain.datasets.findings import Findings
+from medtrain.datasets.layouts.folders import pairing_key
+from medtrain.datasets.layouts.labelled import find_labelled
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.splits import read_splits
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key
+from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key, skipped_images
 from medtrain.text import counted, some
 
 
@@ -23,9 +27,9 @@ class Selection:
 
 @dataclass(frozen=True)
 class Pair:
-    name: str
     prediction: Path
-    label: Path
+    case: Case
+    """It has scans only if LABELS names them too."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,19 @@ class Pairing:
     """Predictions that have no label."""
 
 
-def pair_cases(predictions: Path, labels: Path, selection: Selection, findings: Findings) -> Pairing:
+def pair_cases(
+    predictions: Path, labels: Path, selection: Selection, config: DataConfig, findings: Findings
+) -> Pairing:
     """Pair files by case name. A selected case that lacks its label or its prediction goes to `findings`."""
-    masks, references = _by_key(predictions, "PREDICTIONS", findings), _by_key(labels, "LABELS", findings)
-    if not predictions.is_dir() and not labels.is_dir():
+    masks = _by_key(predictions, "PREDICTIONS", findings)
+    cases = find_labelled(labels, config, findings)
+    if cases is None:
+        cases = [Case(case_name(file), (), file) for file in _by_key(labels, "LABELS", findings).values()]
+    references = {name_key(case.name): case for case in cases}
+    if not predictions.is_dir() and not labels.is_dir() and len(references) == 1:
         masks = dict.fromkeys(references, predictions)
-    names = {key: case_name(file) for key, file in references.items()}
+    masks = _named_like_labels(masks, references)
+    names = {key: case.name for key, case in references.items()}
     unlabelled = [case_name(file) for key, file in masks.items() if key not in references]
     if len(unlabelled) == len(masks):
         raise UserError(
@@ -63,15 +74,28 @@ def pair_cases(predictions: Path, labels: Path, selection: Selection, findings: 
             "Predict them, or score a part of the labels with either --split FILE --fold N or --only-predicted."
         )
     return Pairing(
-        pairs=[Pair(name, masks[key], references[key]) for key, name in names.items() if key in masks],
-        left_out=[case_name(file) for key, file in references.items() if key not in names],
+        pairs=[Pair(masks[key], references[key]) for key in names if key in masks],
+        left_out=[case.name for key, case in references.items() if key not in names],
         unlabelled=unlabelled,
     )
+
+
+def _named_like_labels(masks: dict[str, Path], references: dict[str, Case]) -> dict[str, Path]:
+    """The prediction `case7` goes under the name of the label `case7_seg`, unless that is in doubt."""
+    candidates: dict[str, list[str]] = {}
+    for key in references.keys() - masks.keys():
+        candidates.setdefault(pairing_key(key), []).append(key)
+    renamed: dict[str, Path] = {}
+    for key, file in masks.items():
+        found = [] if key in references else candidates.get(pairing_key(key), [])
+        renamed[found[0] if len(found) == 1 and found[0] not in renamed else key] = file
+    return renamed
 
 
 def _by_key(path: Path, role: str, findings: Findings) -> dict[str, Path]:
     if not os.path.lexists(path):
         raise missing_path(path, role)
+    findings.warnings += skipped_images(path) if path.is_dir() else []
     files: dict[str, Path] = {}
     for file in list_volumes(path) if path.is_dir() else [path]:
         first = files.setdefault(name_key(case_name(file)), file)
