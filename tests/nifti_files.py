@@ -1,16 +1,37 @@
 """Small NIfTI files and datasets for tests, written by nibabel so that the reader is not its own witness."""
 
+import itertools
 import json
 import zlib
 
 import nibabel as nib
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
 
 SHAPE = (5, 6, 7)
 AFFINE = np.array([[0.7, 0, 0, -10], [0, 1.5, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
+ORIENTATIONS = [
+    np.column_stack([axes, signs])
+    for axes in itertools.permutations(range(3))
+    for signs in itertools.product((1, -1), repeat=3)
+]
+
+
+def rotated(*degrees):
+    return nib.affines.from_matvec(Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()) @ AFFINE
+
+
+def save_turned(path, voxels, affine, orientation):
+    nib.save(nib.Nifti1Image(voxels, affine).as_reoriented(orientation), path)
+    return path
+
+
+def turned(voxels, affine, orientation):
+    image = nib.Nifti1Image(voxels, affine).as_reoriented(orientation)
+    return np.asarray(image.dataobj), image.affine
 
 
 def scan(seed=0):

@@ -1,32 +1,17 @@
 import gzip
-import itertools
 import struct
 import tracemalloc
 
 import nibabel as nib
 import numpy as np
 import pytest
-from nifti_files import AFFINE, SHAPE, mask, patch_header, save, scan
-from scipy.spatial.transform import Rotation
+from nifti_files import AFFINE, ORIENTATIONS, SHAPE, mask, patch_header, rotated, save, save_turned, scan
 
 from medtrain.errors import UserError
-from medtrain.imaging.nifti import ReadOptions, case_name, list_volumes, read_image, read_label, write_volume
+from medtrain.imaging.filenames import case_name, list_volumes
+from medtrain.imaging.volumes import ReadOptions, read_image, read_label, write_volume
 
 OPTIONS = ReadOptions()
-ORIENTATIONS = [
-    np.column_stack([axes, signs])
-    for axes in itertools.permutations(range(3))
-    for signs in itertools.product((1, -1), repeat=3)
-]
-
-
-def rotated(*degrees):
-    return nib.affines.from_matvec(Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()) @ AFFINE
-
-
-def save_turned(path, voxels, affine, orientation):
-    nib.save(nib.Nifti1Image(voxels, affine).as_reoriented(orientation), path)
-    return path
 
 
 def save_with_forms(path, qform, sform):

@@ -1,0 +1,190 @@
+"""Case folders: by the user's patterns, in well-known layouts, and as DICOM exports."""
+
+import json
+import shlex
+
+import pydicom
+import pytest
+from dicom_files import PATIENT, save_rtstruct, save_series, square
+from nifti_files import checked, mask, save, save_scan, scan
+
+from medtrain import load_config
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.check import check_dataset
+from medtrain.datasets.layouts import find_inputs
+from medtrain.datasets.splits import write_splits
+from medtrain.errors import UserError
+
+IMAGES = {"FLAIR": "{case}/FLAIR.nii.gz", "T1": "{case}/T1.nii.gz"}
+BOX = [square((0, 1), (2, 3), 2)]
+
+
+def make(root, scans, masks, cases=("p1", "p2", "p3")):
+    for case in cases:
+        for name in scans:
+            save_scan(root / name.format(case))
+        for index, name in enumerate(masks):
+            save(root / name.format(case), mask([0] * index + [1]))
+    return root
+
+
+def relative(case, root):
+    return [path.relative_to(root).as_posix() for path in case.paths]
+
+
+@pytest.mark.parametrize(
+    ("scans", "masks", "channels", "labels"),
+    [
+        (["{0}/{0}_t1.nii", "{0}/{0}_t1ce.nii", "{0}/{0}_t2.nii", "{0}/{0}_flair.nii"], ["{0}/{0}_seg.nii"], 4, 1),
+        ([f"{{0}}/{{0}}-{kind}.nii.gz" for kind in ("t1n", "t1c", "t2w", "t2f")], ["{0}/{0}-seg.nii.gz"], 4, 1),
+        (["{}/imaging.nii.gz"], ["{}/segmentation.nii.gz"], 1, 1),
+        (["{}/ct.nii.gz"], ["{}/segmentations/liver.nii.gz", "{}/segmentations/spleen.nii.gz"], 1, 2),
+        (
+            ["sub-{0}/ses-1/anat/sub-{0}_ses-1_FLAIR.nii.gz", "sub-{0}/ses-1/anat/sub-{0}_ses-1_T1w.nii.gz"],
+            ["derivatives/labels/sub-{0}/ses-1/anat/sub-{0}_ses-1_FLAIR_label-lesion_seg.nii.gz"],
+            2,
+            1,
+        ),
+    ],
+    ids=["BraTS 2021", "BraTS 2023", "KiTS", "TotalSegmentator", "BIDS"],
+)
+def test_well_known_layouts_train_and_predict_with_no_settings(tmp_path, scans, masks, channels, labels):
+    root = make(make(tmp_path / "d", scans, masks), scans, [], cases=["test"])
+    dataset = checked(root)
+    assert relative(next(iter(dataset.cases.values())), root) == [name.format("p1") for name in scans + masks]
+    assert (len(dataset.cases), len(dataset.channel_names), len(dataset.labels.structures)) == (3, channels, labels)
+    assert any("no mask" in warning and "test" in warning for warning in dataset.warnings)
+    inputs = find_inputs([root], channels, dataset.channel_names)
+    assert [(case.name, case.images) for case in inputs[:3]] == [(c.name, c.images) for c in dataset.cases.values()]
+
+
+@pytest.mark.parametrize(
+    ("scans", "masks"),
+    [
+        (["{}/FLAIR.nii.gz", "{}/T1.nii.gz"], ["{}/GOLD_STANDARD.nii.gz"]),
+        (["{}_ct.nii.gz"], ["{}_mask.nii.gz"]),
+        (["{}.nii.gz"], ["{}_seg.nii.gz"]),
+        (["site/{0}/it's {0}.nii"], ["site/{}/masks/liver.nii", "site/{}/masks/spleen.nii"]),
+    ],
+)
+def test_the_patterns_that_check_proposes_work_as_they_are(tmp_path, scans, masks):
+    root = make(tmp_path / "d", scans, masks)
+    with pytest.raises(UserError, match="fit these patterns") as refusal:
+        checked(root)
+    [line] = [line for line in str(refusal.value).splitlines() if line.startswith("    '")]
+    config = load_config(overrides=[f"data.root={root}", *shlex.split(line)]).data
+    dataset = check_dataset(root, config, tmp_path / "cache", threads=1)
+    assert {name: relative(case, root) for name, case in dataset.cases.items()} == {
+        case: [name.format(case) for name in scans + masks] for case in ("p1", "p2", "p3")
+    }
+
+
+def test_subjects_and_labels_in_file_names(tmp_path):
+    cases = ["ann/visit_1", "ann/visit_2", "bob/visit_1"]
+    root = make(tmp_path / "d", ["{}.nii"], ["{}_left_kidney.nii", "{}_liver.nii"], cases)
+    dataset = checked(root, images={"CT": "{subject}/{case}.nii"}, masks="{subject}/{case}_{label}.nii")
+    assert list(dataset.labels.structures) == ["left_kidney", "liver"]
+    assert {split.val for split in dataset.splits} == {("ann_visit_1", "ann_visit_2"), ("bob_visit_1",)}
+
+
+def test_faults_of_patterns_name_their_cause(tmp_path):
+    root = make(tmp_path / "d", ["{}/FLAIR.nii.gz", "{}/T1.nii.gz"], ["{}/seg.nii.gz"])
+    for settings, cause in [
+        ({"images": IMAGES}, "Set data.masks too"),
+        ({"images": IMAGES, "masks": "{patient}/seg.nii.gz"}, "has {patient}. It may have {case}"),
+        ({"images": IMAGES, "masks": "p1/seg.nii.gz"}, "has no {case}"),
+        ({"images": IMAGES, "masks": "{case}/mask.nii.gz"}, "(?s)Nothing in .* fits data.masks.*{case}/seg.nii.gz"),
+        ({"images": {"MR": "{case}/*.nii.gz"}, "masks": "{case}/seg.nii.gz"}, "p1 has several scans for one channel"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            checked(root, **settings)
+    (root / "p2/T1.nii.gz").unlink(), (root / "p3/seg.nii.gz").unlink()
+    with pytest.raises(UserError, match=r"(?s)Missing channel: there is no \S+p2/T1.nii.gz.*Case p3 .* has no label"):
+        checked(root, images=IMAGES, masks="{case}/seg.nii.gz")
+
+
+def test_a_runs_patterns_find_the_inputs_in_a_root_or_in_one_case_folder(tmp_path):
+    root = make(tmp_path / "d", ["{}/T1.nii.gz", "{}/flair.nii.gz"], ["{}/seg.nii.gz"])
+    (root / "p4").mkdir()
+    config, warnings = DataConfig(images=dict(reversed(IMAGES.items()))), []
+    assert [case.name for case in find_inputs([root], 2, list(IMAGES), config, warnings)] == ["p1", "p2", "p3"]
+    assert "1 folder" in warnings[0] and "p4" in warnings[0]
+    [case] = find_inputs([root / "p2"], 2, list(IMAGES), config)
+    assert (case.name, relative(case, root)) == ("p2", ["p2/flair.nii.gz", "p2/T1.nii.gz"])
+    assert [case.name for case in find_inputs([root / "{case}/T1.nii.gz"], 1)] == ["p1", "p2", "p3"]
+
+
+def test_labels_with_a_suffix_pair_with_their_images_and_unreadable_images_are_named(tmp_path):
+    root = make(tmp_path / "d", ["images/{}.nii.gz"], ["labels/{}_seg.nii.gz"])
+    (root / "images/p4.mnc").touch()
+    dataset = checked(root)
+    assert relative(dataset.cases["p2"], root) == ["images/p2.nii.gz", "labels/p2_seg.nii.gz"]
+    assert any("p4.mnc" in warning for warning in dataset.warnings)
+
+
+def test_bids_sessions_stay_on_one_side_unless_a_run_has_stored_the_split_by_case(tmp_path):
+    names = [f"sub-{subject}_ses-{session}" for subject in range(3) for session in range(3)]
+    root = make(tmp_path / "d", ["images/{}.nii.gz"], ["labels/{}.nii.gz"], names)
+    by_subject = checked(root, folds=3).splits
+    assert sorted(split.val for split in by_subject) == [tuple(names[start : start + 3]) for start in (0, 3, 6)]
+
+    # The folds that these names got when each counted as its own subject.
+    released = [[names[index] for index in fold] for fold in [[1, 5, 6], [0, 2, 7], [3, 4, 8]]]
+    stored = tmp_path / "split.json"
+    stored.write_text(json.dumps([{"train": sorted(set(names) - set(val)), "val": val} for val in released]))
+    resumed = check_dataset(root, DataConfig(folds=3), tmp_path / "cache", 1, stored)
+    assert [list(split.val) for split in resumed.splits] == released
+    assert any("leaks" in warning for warning in resumed.warnings)
+    write_splits(stored, by_subject)
+    assert check_dataset(root, DataConfig(folds=3), tmp_path / "cache", 1, stored).splits == by_subject
+
+
+def make_export(root):
+    """Three studies of two patients, each one folder with a CT, a PET on a coarser grid, a scout and the contours."""
+    for index, (folder, patient) in enumerate([("a/2019", "MRN-4711"), ("a/2021", "MRN-4711"), ("b/2020", "MRN-99")]):
+        series = save_series(root / folder, scan(index), prefix="CT", PatientID=patient)
+        shared = {"FrameOfReferenceUID": pydicom.dcmread(series[0]).FrameOfReferenceUID, "PatientID": patient}
+        save_series(root / folder, scan(index + 5)[:3, :3], prefix="PT", Modality="PT", PixelSpacing=[3, 1.4], **shared)
+        save_series(root / folder, scan()[..., :1], prefix="scout", **shared)
+        save_rtstruct(root / folder / "RS.dcm", series, {"GTV": BOX})
+    return root
+
+
+def test_a_dicom_export_is_paired_by_uid_and_split_by_patient_without_keeping_the_id(tmp_path):
+    root = make_export(tmp_path / "export")
+    save_series(root / "c", scan(9))
+    dataset = checked(root)
+    assert (dataset.channel_names, dataset.labels.structures) == (("CT",), {"GTV": (1,)})
+    assert {split.val for split in dataset.splits} == {("a_2019", "a_2021"), ("b",)}
+    assert any("no SEG or RTSTRUCT" in warning and "(c)" in warning for warning in dataset.warnings)
+    kept = repr(dataset).encode() + b"".join(memo.read_bytes() for memo in (tmp_path / "export-cache").rglob("*.memo"))
+    assert b"GTV" in kept and not any(word.encode() in kept for word in ("MRN-", "Jane", PATIENT["PatientBirthDate"]))
+
+    inputs = find_inputs([root], 1, ("CT",))
+    assert [case.name for case in inputs] == ["a_2019", "a_2021", "b", "c"]
+    assert [case.name for case in find_inputs(sorted((root / "c").iterdir()), 1)] == ["c"]
+
+
+def test_series_become_channels_in_an_export_a_pattern_or_a_manifest(tmp_path):
+    root = make_export(tmp_path / "export")
+    series = {"CT": "CT", "PET": "PT"}
+    with pytest.raises(UserError, match=r"data\.resample=true"):
+        checked(root, series=series)
+    (root / "cases.csv").write_text(
+        "image_CT,image_PET,label\n" + "".join(f"{f},{f},{f}\n" for f in ("a/2019", "b/2020"))
+    )
+    folders = "{subject}/{case}"
+    for dataset in (
+        checked(root, series=series, resample=True),
+        checked(root, images={"CT": folders, "PET": folders}, masks=f"{folders}/RS.dcm", resample=True),
+        checked(root / "cases.csv", resample=True),
+    ):
+        assert dataset.channel_names == ("CT", "PET")
+        assert {tuple(image.name[:2] for image in case.images) for case in dataset.cases.values()} == {("CT", "PT")}
+        assert {stats.label_voxels[1] for stats in dataset.stats.values()} == {4}
+    assert len(find_inputs([root], 2, ("CT", "PET"))) == 3
+
+    for file in (root / "b/2020").glob("CT*"):
+        file.unlink()
+    with pytest.raises(UserError, match=r"b/2020/RS\.dcm does not refer to one of the series"):
+        checked(root)
