@@ -22,6 +22,7 @@ from medtrain.errors import UserError, suggest
 from medtrain.files import read_text, require_format
 
 CONFIG_FORMAT = 1
+_NAMED_ENTRIES = ("data.labels.", "data.images.", "data.series.", "data.aliases.")
 _RIVALS = {"trainer.max_steps": "trainer.budget", "trainer.budget": "trainer.max_steps"}
 
 
@@ -81,10 +82,13 @@ class Layers:
             if head == "model":
                 self._prepare_model_for(rest[:1] or value)
             _set_in_component(self.values, [head, *rest], value, key)
+        elif key.lower() == "data.images" and isinstance(value, str):
+            self._set_plain("data.images", {"image": value}, source)
         elif key.lower() in SETTINGS:
             self._set_plain(key.lower(), value, source)
-        elif key.startswith("data.labels."):
-            self._set_plain("data.labels", {**(self.values.get("data.labels") or {}), rest[-1]: value}, source)
+        elif key.startswith(_NAMED_ENTRIES):
+            mapping, name = f"data.{rest[0]}", ".".join(rest[1:])
+            self._set_plain(mapping, {**(self.values.get(mapping) or {}), name: value}, source)
         elif key.lower() not in SECTIONS:
             raise unknown_key(key, source)
         elif isinstance(value, dict):

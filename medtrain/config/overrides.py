@@ -44,7 +44,10 @@ def parse_override(argument: str) -> Override:
     if key == PRESETS and has_value and not unquoted(text):
         raise UserError(f"{argument} names no preset or file. Is a shell variable unset?")
     names_a_file = key in (PRESETS, *COMPONENT_GROUPS) and not text.startswith("{")
-    if names_a_file or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
+    # The braces of a pattern are not Hydra's.
+    is_pattern = key.startswith(("data.masks", "data.images.", "data.series."))
+    is_pattern |= key == "data.images" and ":" not in text
+    if names_a_file or is_pattern or (key in SETTINGS and SETTINGS[key].metadata["kind"] == "path"):
         return Override(key, None if text == "null" else unquoted(text))
     return Override(key, _parse_value(key, text))
 

@@ -69,6 +69,15 @@ class SyntheticConfig:
 @dataclass
 class DataConfig:
     root: str | None = setting(None, "A dataset folder or manifest. Unset: generated volumes.", kind="path", free=True)
+    images: dict[str, str] | None = setting(
+        None, "For each channel's name, a pattern under `data.root` such as `{case}/FLAIR.nii.gz`.", free=True
+    )
+    masks: str | None = setting(
+        None, "The pattern of the masks. With `{label}` in it, each holds one structure.", free=True
+    )
+    series: dict[str, str] | None = setting(
+        None, "For each channel's name, a shell pattern on the modality or description of its DICOM series.", free=True
+    )
     split: str | None = setting(
         None, "A split file like nnU-Net's `splits_final.json`. Unset: split by subject.", kind="path", free=True
     )
@@ -79,6 +88,16 @@ class DataConfig:
         None, "Label names with a value, or a list of values for a region. Unset: as the dataset declares."
     )
     ignore_label: int | None = setting(None, "A label value that neither trains nor scores.")
+    aliases: dict[str, Any] | None = setting(
+        None, "For each label, the other names that it is drawn under, as shell patterns."
+    )
+    mask_order: list[str] | None = setting(
+        None, "Labels whose masks overlap; a later one covers an earlier one. Unset: they become regions."
+    )
+    undrawn: str | None = setting(
+        None, "What a structure is in a case where it was not drawn. Unset: a fault.", choices=("unknown", "background")
+    )
+    resample: bool = setting(False, "Bring channels and masks on another grid onto that of the first channel.")
     affine: str | None = setting(
         None, "The transform to trust in files whose two disagree.", choices=("qform", "sform")
     )

@@ -71,7 +71,7 @@ def parse_labels(declaration: Declaration, ignore: int | None = None) -> LabelSe
 def unpaintable_values(labels: LabelSet) -> list[int]:
     """Values whose combination of regions no painted value has, so that a mask cannot show it."""
     regions_of = {value: [value in values for values in labels.structures.values()] for value in labels.values[1:]}
-    shown = [regions_of[value] for value in labels.painted]
+    shown = [regions_of[value] for value in (*labels.painted, *labels.overlaps)]
     return [value for value, regions in regions_of.items() if regions not in shown]
 
 

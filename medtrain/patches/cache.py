@@ -17,10 +17,11 @@ from platformdirs import user_cache_path
 from medtrain import console
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Dataset
+from medtrain.datasets.references import read_reference
 from medtrain.datasets.sources import as_checked
 from medtrain.errors import RunFailed, UserError
-from medtrain.imaging.nifti import ReadOptions, read_image, read_label
 from medtrain.imaging.resampling import class_boxes
+from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
 from medtrain.planning.plan import Plan
 from medtrain.planning.preprocess import preprocess
@@ -120,13 +121,11 @@ class CaseCache:
 
     def _preprocessed(self, name: str) -> CachedCase:
         case = self._cases[name]
-        if case.label is None:
-            raise UserError(f"Case '{name}' has no label, so it can be neither trained nor validated on.")
         scan = read_image(case.images, self._options)
         grid = scan.grid
         image, mapping = preprocess(scan.voxels, grid.spacing, self._plan)
         del scan
-        classes = self._plan.labels.to_indices(read_label(case.label, self._options, on=grid).voxels)
+        classes = self._plan.labels.to_indices(read_reference(case, self._options, on=grid).voxels)
         label = mapping.classes_forward(classes)
         return CachedCase(image, label, _foreground_positions(label, self._plan.labels.ignore_index), mapping)
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from medtrain import console
+from medtrain.datasets.references import read_reference
 from medtrain.errors import MedtrainError, UserError
-from medtrain.imaging.nifti import ReadOptions, read_image, read_label
 from medtrain.imaging.preview import Slice, three_planes
+from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import TrainedRun, open_runs
 from medtrain.nn.precision import inference_dtype
@@ -73,17 +74,17 @@ def _validating_run(study: Study, case: CaseScores) -> Run:
 def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trust_code: bool) -> Overlay:
     [trained] = open_runs(run.folder.path, trust_code=trust_code)
     files = find_training_data(run, data_root).cases.get(case.name)
-    if files is None or files.label is None:
+    if files is None:
         raise UserError(f"{run.folder.cases} scores '{case.name}', which is no case of the run's dataset.")
     plan = trained.plan
-    reading = ReadOptions(trained.config.data.affine, run.config["data"]["max_voxels"])
+    reading = ReadOptions(trained.config.data.affine, run.config["data"]["max_voxels"], trained.config.data.resample)
     scan = read_image(files.images, reading)
-    reference = read_label(files.label, reading, on=scan.grid).voxels
+    reference = read_reference(files, reading, on=scan.grid).voxels
     spacing = scan.grid.spacing
     mask = _segment(trained, *preprocess(scan.voxels, spacing, plan))
 
     notes = list(scan.notes)
-    again = score_case(case.name, mask, reference, spacing, plan.labels, surfaces=False)
+    again = score_case(case.name, mask, reference, spacing, plan.labels, surfaces=False, unknown=files.unknown)
     dice = CaseScores(case.name, {score.label: score for score in again}).dice or 0.0
     if abs(dice - (case.dice or 0.0)) > _DICE_ROUNDING:
         notes.append(f"The mask shown has Dice {dice:.3f}, so it is not the one that was scored. Is model.pt changed?")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from medtrain.config.data_settings import DESCRIBING
 from medtrain.config.schema import Config, DataConfig, SyntheticConfig
 from medtrain.config.settings import check_limits
 from medtrain.datasets.dataset import Dataset
@@ -10,7 +11,7 @@ from medtrain.report.studies import Run
 from medtrain.runs.weights import checksum
 from medtrain.training.experiment import data_fingerprint, open_dataset
 
-_READING_SETTINGS = ("root", "fold", "labels", "ignore_label", "affine", "max_voxels")
+_READING_SETTINGS = ("root", "fold", "max_voxels", *DESCRIBING)
 """Not `cache_dir`: a stranger's config must not choose where this machine writes."""
 _CHECK_THREADS = 4
 
@@ -48,7 +49,7 @@ def _data_config(run: Run) -> DataConfig:
     try:
         stored = run.config["data"]
         config = DataConfig(
-            **{name: stored[name] for name in _READING_SETTINGS},
+            **{name: stored[name] for name in _READING_SETTINGS if name in stored},
             split=str(run.folder.split),
             synthetic=SyntheticConfig(**stored["synthetic"]),
         )

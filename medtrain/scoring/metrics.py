@@ -23,6 +23,8 @@ class Outcome(StrEnum):
     MISSED = "missed"
     FALSE_POSITIVE = "false_positive"
     ABSENT = "absent"
+    UNKNOWN = "unknown"
+    """Not drawn in the reference, so nothing can be said of the prediction."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def score_case(
     labels: LabelSet,
     surfaces: bool = True,
     tolerance: float = 1.0,
+    unknown: Sequence[str] = (),
 ) -> list[Score]:
     """Score each structure of two volumes in the user's label values. `surfaces=False` skips HD95 and surface Dice."""
     if prediction.shape != reference.shape:
@@ -68,7 +71,9 @@ def score_case(
         heartbeat.beat()
         classes = np.searchsorted(values, np.unique(members)) + 1
         score = _score_overlap(name, label, confusion, classes, voxel_ml=math.prod(spacing) / 1000)
-        if surfaces and score.outcome is Outcome.FOUND:
+        if label in unknown:
+            score = replace(Score.absent(name, label), outcome=Outcome.UNKNOWN, predicted_ml=score.predicted_ml)
+        elif surfaces and score.outcome is Outcome.FOUND:
             box = enclosing([of_volume[index - 1] for of_volume in boxes for index in classes])
             masks = _select(predicted[box], classes), _select(expected[box], classes)
             hd95_mm, surface_dice = compare_surfaces(*masks, spacing, tolerance)

@@ -25,12 +25,14 @@ def summarize(scores: Sequence[Score]) -> dict[str, Any]:
     # Signed errors cancel in a mean, so their size is given too.
     tables["absolute_volume_error_ml"] = np.abs(tables["volume_error_ml"])
     counts = Counter((score.label, score.outcome) for score in scores)
+    has_unknown = any(score.outcome is Outcome.UNKNOWN for score in scores)
+    outcomes = [outcome for outcome in Outcome if has_unknown or outcome is not Outcome.UNKNOWN]
     return {
         "cases": len(tables["dice"]),
         **{measure: _means(scores, table) for measure, table in tables.items()},
         "intervals": {measure: _intervals(scores, table) for measure, table in tables.items()},
         "outcomes": {
-            _key(label): {outcome.value: counts[label, outcome] for outcome in Outcome} for label in _labels(scores)
+            _key(label): {outcome.value: counts[label, outcome] for outcome in outcomes} for label in _labels(scores)
         },
     }
 

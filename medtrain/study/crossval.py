@@ -28,7 +28,7 @@ def cross_validate(config: Config) -> None:
     """Start or resume every fold. This process must have computed nothing with torch, since it may be forked."""
     require_one_process("crossval")
     config = replace(config, data=replace(config.data, fold=0))
-    dataset = open_dataset(config.data, usable_cores())
+    dataset = open_dataset(config.data, usable_cores(), config.run.dir)
     if config.data.root:
         for warning in dataset.warnings:
             console.warn(warning)

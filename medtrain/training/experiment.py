@@ -1,5 +1,6 @@
 """What the ranks agree on before a network is built: the versions, the data, the plan and the resolved config."""
 
+import os
 import platform
 from collections.abc import Mapping
 from copy import deepcopy
@@ -20,6 +21,7 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.files import write_text
 from medtrain.imaging.nifti import ReadOptions
+from medtrain.nn.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
@@ -61,15 +63,26 @@ class Experiment:
             write_text(run.config, to_yaml(repeat))
 
     @property
+    def unknown_outputs(self) -> UnknownOutputs:
+        return UnknownOutputs({name: case.unknown for name, case in self.dataset.cases.items()}, self.plan)
+
+    @property
     def read_options(self) -> ReadOptions:
         return ReadOptions.of(self.config.data)
 
 
-def open_dataset(config: DataConfig, threads: int) -> Dataset:
+def open_dataset(config: DataConfig, threads: int, run_dir: str | None = None) -> Dataset:
     """The checked dataset, generated first if the config names none."""
     cache = cache_root(config)
     root = Path(config.root) if config.root else ensure_dataset(cache, config.synthetic)
-    return check_dataset(root, config, cache, threads)
+    return check_dataset(root, config, cache, threads, _stored_split(RunDir(Path(run_dir))) if run_dir else None)
+
+
+def _stored_split(run: RunDir) -> Path | None:
+    """That of a run that has begun, or of the cross-validation that the folder holds or is a fold of."""
+    study = RunDir(run.path.parent)
+    siblings = [study.fold(0)] if run.path.name.startswith("fold-") else []
+    return next((each.split for each in (run, run.fold(0), *siblings) if os.path.isfile(each.split)), None)  # noqa: PTH113
 
 
 def open_dataset_together(config: Config, world: World) -> Dataset:
@@ -77,7 +90,8 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
     data = config.data
     require_same("versions", versions(), world)
     require_same("config", shared_settings(config), world)
-    dataset = world.host_leader_first(lambda: open_dataset(data, world.cores * world.ranks_on_host))
+    threads = world.cores * world.ranks_on_host
+    dataset = world.host_leader_first(lambda: open_dataset(data, threads, config.run.dir))
     require_same("data", data_fingerprint(dataset, dataset.splits[data.fold]), world)
     if data.root:
         for warning in dataset.warnings:

@@ -64,7 +64,9 @@ def build_trainer(experiment: Experiment, world: World, stopwatch: Stopwatch) ->
     gradients = kind(state.learner, micro_batches, seeder, world, state.scaler, stopwatch)
     targets = Targets(plan, world.device)
     metrics = build_metrics(config.metrics, "training")
-    step = TrainingStep(state, gradients, targets, metrics, config.trainer, seeder, world, stopwatch)
+    step = TrainingStep(
+        state, gradients, targets, experiment.unknown_outputs, metrics, config.trainer, seeder, world, stopwatch
+    )
 
     evaluator = Evaluator(experiment, state.network, build_metrics(config.metrics, "validation"), world)
     sampler = build_sampler(experiment, micro_batches)

@@ -17,6 +17,7 @@ from medtrain.distributed.wrapping import replicate
 from medtrain.errors import UserError
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.losses import Criterion
+from medtrain.nn.unknown import MarginalLoss
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 
 
@@ -96,11 +97,16 @@ class Learner(nn.Module):
         self.autocast_dtype = autocast_dtype
         self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
 
-    def forward(self, image: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def forward(
+        self, image: torch.Tensor, target: torch.Tensor, unknown: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         # Copies, because a network may write into its input.
         image, target = image.clone(memory_format=self._layout), target.clone()
+        marginal = None if unknown is None else MarginalLoss(self.criterion, unknown, self.criterion.activation)
         with torch.autocast(image.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            result = self.objective(self.network, self.criterion, image, target)
+            result = self.objective(self.network, marginal or self.criterion, image, target)
+        if marginal:
+            marginal.require_called()
         loss, logits = result if isinstance(result, tuple) else (result, None)
         # Detached, or DDP would wait for gradients of whatever only the logits depend on.
         return loss.float().mean(), None if logits is None else logits.detach()
@@ -134,7 +140,8 @@ class Gradients:
     def batch_size(self) -> int:
         return self.micro_batches[-1].all_slots.stop
 
-    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
+        """`batch` has the learner's arguments, each with a row per sample."""
         raise NotImplementedError
 
     def _rows(self) -> Iterator[tuple[MicroBatch, slice]]:
@@ -156,7 +163,7 @@ class AveragedGradients(Gradients):
     def _start_waiting(self, _parameter: torch.Tensor) -> None:
         self.stopwatch.switch("communication")
 
-    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
         for micro_batch, rows in self._rows():
             first = micro_batch.slots_to_run[0]
             self.seeder.for_slot(step, first)
@@ -166,7 +173,7 @@ class AveragedGradients(Gradients):
                 self._holding_back(more_to_come=not is_last),
                 sharing_batch(self.world, offset, len(micro_batch.all_slots), counts=bool(micro_batch.slots)),
             ):
-                loss, logits = self._replica(image[rows], target[rows])
+                loss, logits = self._replica(*(part[rows] for part in batch))
                 # DDP averages over ranks, and the batch's mean is over samples.
                 weight = self.world.size * len(micro_batch.slots) / self.batch_size
                 self.scaler.scale(loss * weight).backward()
@@ -184,7 +191,7 @@ class AveragedGradients(Gradients):
 class ExactGradients(Gradients):
     """Each sample runs alone, with its own randomness and from the same buffers, so its rank does not matter."""
 
-    def __call__(self, step: int, image: torch.Tensor, target: torch.Tensor) -> Iterator[Pass]:
+    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
         parameters = self.learner.trainable()
         buffers_before = buffers_after = self._copy_buffers()
         samples = []
@@ -192,7 +199,7 @@ class ExactGradients(Gradients):
             for row, slot in enumerate(micro_batch.slots, start=rows.start):
                 self._set_buffers(buffers_before)
                 self.seeder.for_slot(step, slot)
-                loss, logits = self.learner(image[row : row + 1], target[row : row + 1])
+                loss, logits = self.learner(*(part[row : row + 1] for part in batch))
                 self.scaler.scale(loss).backward()
                 samples.append([parameter.grad for parameter in parameters])
                 self.learner.zero_grad()
@@ -201,7 +208,7 @@ class ExactGradients(Gradients):
                 heartbeat.beat()
                 yield Pass(slice(row, row + 1), loss.detach(), logits)
         self._set_buffers(buffers_after)
-        self.scaler.scale(image.new_zeros(()))  # A rank with no sample must start its scaler too.
+        self.scaler.scale(batch[0].new_zeros(()))  # A rank with no sample must start its scaler too.
         with self.stopwatch.measuring("communication"):
             self.world.copy_from_main_(list(self.learner.buffers()))
             set_mean_gradient(parameters, samples, self.batch_size, self.world)

@@ -16,6 +16,7 @@ from medtrain.errors import RunFailed
 from medtrain.handlers.metrics import CaseMetric
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.targets import Targets
+from medtrain.nn.unknown import UnknownOutputs
 from medtrain.planning.pace import schedule_position
 from medtrain.training.gradients import Gradients, Pass, Seeder
 from medtrain.training.state import TrainState
@@ -37,6 +38,7 @@ class TrainingStep:
     state: TrainState
     gradients: Gradients
     targets: Targets
+    unknown: UnknownOutputs
     metrics: Mapping[str, CaseMetric]
     settings: TrainerConfig
     seeder: Seeder
@@ -53,6 +55,8 @@ class TrainingStep:
         image = batch["image"].to(self.world.device, non_blocking=True)
         label = batch["label"].to(self.world.device, non_blocking=True)
         target = self.targets.for_loss(label)
+        unknown = self.unknown.of(batch["case"], self.world.device)
+        inputs = (image, target) if unknown is None else (image, target, unknown)
         may_skip = scaler.is_enabled() or self.settings.max_skipped_steps > 0
         buffers_before = {buffer: buffer.clone() for buffer in learner.buffers()} if may_skip else {}
         learner.train()
@@ -61,10 +65,10 @@ class TrainingStep:
         losses: list[tuple[slice, torch.Tensor]] = []
         measured: list[list[float]] = []
         rows, logits = slice(0), None  # A rank with no slot of its own has no pass.
-        for done in self.gradients(step, image, target):
+        for done in self.gradients(step, *inputs):
             rows, logits = done.rows, done.logits
             losses.append((rows, done.loss))
-            measured += self._measure(done, label)
+            measured += self._measure(done, label, unknown)
         self.seeder.after_backward(step)
         values = self._over_all_ranks(batch["slot"], losses, measured)
 
@@ -101,11 +105,13 @@ class TrainingStep:
         state.scaler.step(state.optimizer)
         return True
 
-    def _measure(self, done: Pass, label: torch.Tensor) -> list[list[float]]:
+    def _measure(self, done: Pass, label: torch.Tensor, unknown: torch.Tensor | None) -> list[list[float]]:
         """For each sample, the value of each training metric."""
         if not self.metrics or done.logits is None:
             return []
         predictions, targets = self.targets.for_metrics(done.logits, label[done.rows])
+        if unknown is not None:
+            predictions, targets = predictions * ~unknown[done.rows], targets * ~unknown[done.rows]
         measured = []
         for prediction, target in zip(predictions.split(1), targets.split(1), strict=True):
             measured.append([metric(prediction, target) for metric in self.metrics.values()])

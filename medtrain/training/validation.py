@@ -11,13 +11,14 @@ from monai.engines import IterationEvents, SupervisedEvaluator
 from torch import nn
 
 from medtrain import console
+from medtrain.datasets.references import read_reference
 from medtrain.datasets.sources import as_checked
 from medtrain.distributed.world import World
 from medtrain.handlers.metrics import CaseMetric, mean_of_defined
 from medtrain.handlers.validate import ValidationResult
 from medtrain.handlers.vote import StopsByVote
-from medtrain.imaging.nifti import read_grid, read_label
 from medtrain.imaging.preview import overlay
+from medtrain.imaging.volumes import read_grid
 from medtrain.inference.segmenter import Segmenter
 from medtrain.nn.precision import inference_dtype
 from medtrain.nn.targets import Targets
@@ -123,10 +124,9 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         random = generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name))
         seed_globals(random, self._world.device)
         case, files = experiment.cache.open(name), experiment.dataset.cases[name]
-        assert files.label is not None
         with as_checked(files, experiment.dataset.stats[name].digest):
             grid = read_grid(files.images[0], experiment.read_options)
-            label = read_label(files.label, experiment.read_options, on=grid)
+            label = read_reference(files, experiment.read_options, on=grid)
         mask = self._segmenter.segment(case.image, case.mapping)
         if name in self._scored_here:
             self._case_results[name] = self._score_case(name, case.image, mask, label.voxels, label.grid.spacing)
@@ -144,9 +144,12 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         if self._metrics:
             indices = [torch.from_numpy(labels.to_indices(volume).astype(np.int32)) for volume in (mask, reference)]
             pair = self._targets.for_metrics(indices[0][None, None], indices[1][None, None])
+            if (unknown := self._experiment.unknown_outputs.of([name], torch.device("cpu"))) is not None:
+                pair = pair[0] * ~unknown, pair[1] * ~unknown
             measured = {key: metric(*pair) for key, metric in self._metrics.items()}
+        undrawn = self._experiment.dataset.cases[name].unknown
         return _CaseResult(
-            score_case(name, mask, reference, spacing, labels, surfaces=self._surfaces, tolerance=tolerance),
+            score_case(name, mask, reference, spacing, labels, self._surfaces, tolerance, undrawn),
             measured,
             overlay(image[0], reference, mask, spacing, labels) if name == self._previewed else None,
         )

@@ -74,7 +74,7 @@ def test_overlaps_become_regions_that_a_prediction_can_show_or_follow_an_order(t
 
     ordered = checked(root, **PATTERNS, mask_order=["vein", "liver", "a_tumour"])
     assert reference(ordered)[:, 0, 0].tolist() == [2, 1, 2, 3, 0] and not ordered.labels.has_regions
-    with pytest.raises(UserError, match="mask_order names 'livre'.*'liver'"):
+    with pytest.raises(UserError, match=r"mask_order names 'livre'.*'liver'"):
         checked(root, **PATTERNS, mask_order=["livre"])
 
 

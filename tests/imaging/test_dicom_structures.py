@@ -76,7 +76,7 @@ def test_regions_an_empty_result_and_a_source_that_is_not_dicom(tmp_path, kind):
     for result in (mask(), mask() * 0):
         write_mask(out, result, read_grid(tmp_path / "ct", OPTIONS), regions, kind)
         np.testing.assert_array_equal(painted(out, tmp_path / "ct", regions).voxels, result)
-    with pytest.raises(UserError, match="is not DICOM.*--format nifti"):
+    with pytest.raises(UserError, match=r"is not DICOM.*--format nifti"):
         write_mask(out, mask(), read_grid(save(tmp_path / "a.nii", scan()), OPTIONS), regions, kind)
 
 

@@ -56,7 +56,7 @@ def test_channels_limit_and_truncation(tmp_path, name):
     np.testing.assert_array_equal(read_image([converted(stacked, name)], OPTIONS).voxels, [scan(0), scan(1)])
     for compressed in (False, True):
         path = converted(save(tmp_path / "scan.nii", scan()), name, compressed)
-        with pytest.raises(UserError, match="claims 5×6×7.* limit of 200"):
+        with pytest.raises(UserError, match=r"claims 5×6×7.* limit of 200"):
             read_grid(path, ReadOptions(max_voxels=200))
         voxels = volume_files(path)[-1]
         voxels.write_bytes(voxels.read_bytes()[:-60])

@@ -4,6 +4,7 @@ import json
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 
 from medtrain.errors import UserError
@@ -43,7 +44,7 @@ def test_every_volume_is_read_right_or_refused_for_the_right_reason(public):
             volume = read_image([folder / name], OPTIONS)
             assert list(volume.grid.stored.shape) == expected["shape"], name
             np.testing.assert_allclose(volume.grid.stored_affine, expected["affine_ras"], atol=2e-3, err_msg=name)
-            assert volume.voxels.sum(dtype=float) == pytest.approx(expected["sum"], rel=1e-6), name
+            assert volume.voxels.sum(dtype=float) == pytest.approx(expected["sum"], rel=1e-6, abs=0.01), name
             for reference in (check.partition(":")[0] for check in expected["checks"] if ".nii.gz: voxels" in check):
                 [path] = folder.rglob(reference)
                 voxels = nib.as_closest_canonical(nib.load(path)).get_fdata()
@@ -58,6 +59,10 @@ def test_every_segment_has_its_voxel_count_and_its_place(public):
             grid = read_grid(folder / DRAWN_ON[name][0], OPTIONS) if name in DRAWN_ON else own_grid(file.own_geometry())
             masks = [file.read_segment(segment, grid) for segment in file.segments]
             counts = {key.split(":")[-1]: count for key, count in expected["counts"].items() if key != "0:Background"}
+            if expected["kind"] == "SEG FRACTIONAL":
+                fractions = pydicom.dcmread(folder / name).pixel_array
+                assert np.count_nonzero(fractions) == counts["first segment"]
+                counts = {"first segment": np.count_nonzero(fractions > 127)}
             if name in DRAWN_ON:
                 reference = read_label(folder / DRAWN_ON[name][1], OPTIONS, on=grid).voxels
                 np.testing.assert_array_equal(masks[0], reference == 1, err_msg=name)

@@ -27,7 +27,7 @@ warnings.filterwarnings("ignore", module="pydicom")
 
 _KEYWORDS = (
     *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID", "PatientID", "Modality"),
-    *("SeriesDescription", "ImageType", "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel"),
+    *("SeriesDescription", "ImageType", "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "BitsAllocated"),
     *("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "RescaleSlope", "RescaleIntercept"),
     *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
     *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"),
@@ -164,8 +164,10 @@ def _read_header(path: Path, version: tuple[int, ...]) -> Header | None:
         ):
             return None
         sop_class = uid.UID(dataset.get("SOPClassUID", ""))
-        # An image that ends before its size must not pass for a report and be left out of its series.
+        # An image that ends early must not pass for a report or a screenshot, and be left out of its series.
         has_pixels = "Rows" in dataset or "Image Storage" in sop_class.name
+        if has_pixels and not dataset.get("BitsAllocated"):
+            raise EOFError
         image_type = dataset.get("ImageType") or ()
         frames = dataset.get("ReferencedFrameOfReferenceSequence", ())
         spaces = [holder.FrameOfReferenceUID for holder in (*frames, dataset) if holder.get("FrameOfReferenceUID")]
