@@ -1,7 +1,7 @@
 """A case's reference: its label map, or the structures that were drawn for it, as one volume of label values."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError, suggest
+from medtrain.imaging.filenames import is_dicom
 from medtrain.imaging.formats.base import ReadOptions, StructureFormat
 from medtrain.imaging.grid import Grid
 from medtrain.imaging.labels import Combination, LabelSet
@@ -39,14 +40,18 @@ def name_structures(
     """Give a legend to each case whose structures are stored one by one, and say which it lacks.
 
     The labels are the `declared` ones, else the structures that are found; None if there are only label maps.
-    A case whose masks cannot be opened is left out, and its fault goes to `findings`.
+    A case whose structures cannot be read is left out, and its fault goes to `findings`.
     """
-    options, aliases = ReadOptions.of(config), aliases_of(config)
-    labels = declared or _found_labels(_opened(cases, options, Findings()), aliases, config.ignore_label)
+    labels = declared or _found_labels(cases.values(), config)
     legend = legend_for(labels, config) if labels else None
     kept, undrawn, unused = {}, dict[str, list[str]](), Counter[str]()
-    for case, files in _opened(cases, options, findings):
+    for case in cases.values():
         with findings.collecting():
+            # A broken label map fails alike when it is read, and then the faults of its scan are found as well.
+            if case.label and not is_dicom(case.label):
+                kept[case.name] = case
+            files = _open(case, ReadOptions.of(config))
+            kept.pop(case.name, None)
             if files is None:
                 if case.label and labels and not declared:
                     raise UserError(
@@ -105,38 +110,21 @@ def with_overlaps(labels: LabelSet, combinations: set[Combination]) -> LabelSet:
     return LabelSet(structures, tuple(value_of[name] for name in order), labels.ignore).with_combinations(combinations)
 
 
-def _opened(
-    cases: Mapping[str, Case], options: ReadOptions, findings: Findings
-) -> Iterator[tuple[Case, list[StructureFormat] | None]]:
-    for case in cases.values():
-        heartbeat.beat()
-        files, failures = None, Findings()
-        with failures.collecting():
-            files = open_masks(case.mask_files, options) if case.mask_files else None
-        # A single broken file fails again when it is read, and then the faults of its scan are found as well.
-        if failures.faults and not _fails_as_label_map(case, options, failures.faults[0]):
-            findings.faults += failures.faults
-        else:
-            yield case, files
+def _open(case: Case, options: ReadOptions) -> list[StructureFormat] | None:
+    heartbeat.beat()
+    return open_masks(case.mask_files, options) if case.mask_files else None
 
 
-def _fails_as_label_map(case: Case, options: ReadOptions, fault: str) -> bool:
-    again = Findings()
-    with again.collecting(), suppress(MemoryError):
-        read_reference(case, options, None)
-    return again.faults == [fault]
-
-
-def _found_labels(
-    opened: Iterable[tuple[Case, list[StructureFormat] | None]],
-    aliases: Mapping[str, tuple[str, ...]],
-    ignore: int | None,
-) -> LabelSet | None:
+def _found_labels(cases: Iterable[Case], config: DataConfig) -> LabelSet | None:
     """Each structure under its first spelling. They keep their files' values if those agree, and else count from 1."""
     name_of: dict[str, str] = {}
     values: dict[str, set[int | None]] = {}
-    for _, files in opened:
-        for segment in (segment for file in files or () for segment in file.segments):
+    aliases, ignore = aliases_of(config), config.ignore_label
+    for case in cases:
+        segments = []
+        with suppress(UserError):  # The fault is recorded when the case is opened again.
+            segments = [segment for file in _open(case, ReadOptions.of(config)) or () for segment in file.segments]
+        for segment in segments:
             for name in labels_named(segment.name, aliases, aliases) or [segment.name]:
                 values.setdefault(name_of.setdefault(structure_key(name), name), set()).add(segment.value)
     own = {name: value for name, found in values.items() for value in found if value and len(found) == 1}

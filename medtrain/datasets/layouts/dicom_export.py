@@ -33,6 +33,10 @@ class DicomExport:
                 headers += filter(None, [read_header(file)])
         self._all_series = group_series(headers)
         self.scans = [series for series in self._all_series if series.is_scan]
+        if self.scans and (others := [series.first.path for series in self._all_series if not series.is_scan]):
+            findings.warnings.append(
+                f"Left out as scouts, single images or images with no position: the series of {some(others, 3)}."
+            )
         self.structures = list({h.sop_instance or h.path: h for h in headers if h.has_structures}.values())
         self._scans_under = Counter(folder for series in self.scans for folder in self._folders_of(series))
 
