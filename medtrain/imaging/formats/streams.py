@@ -15,6 +15,7 @@ from medtrain import heartbeat
 from medtrain.errors import UserError
 
 _CHUNK_BYTES = 1 << 22
+_ROW_PADDING = 16
 
 
 @contextmanager
@@ -82,6 +83,15 @@ def write_array(stream: BufferedIOBase, voxels: np.ndarray, dtype: np.dtype) -> 
 
 
 def matching_planes(source: np.ndarray, target: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Planes that hold the fastest axis of both arrays, so a transposing copy stays in the CPU's cache."""
+    """Planes that hold the fastest axis of both arrays, so a transposing copy stays in the CPU's cache.
+
+    `target` is in C order, and so is each plane of `source`.
+    """
     axis = 0 if abs(source.strides[0]) > abs(source.strides[1]) else 1
-    return zip(np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0), strict=True)
+    for plane, part in zip(np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0), strict=True):
+        if abs(plane.strides[0]) < abs(plane.strides[1]):
+            # Rows that lie a power of two apart, as in a 512×512 scan, would evict each other from the cache.
+            padded = np.empty((plane.shape[1], plane.shape[0] + _ROW_PADDING), plane.dtype)[:, :-_ROW_PADDING].T
+            padded[...] = plane
+            plane = np.ascontiguousarray(padded)
+        yield plane, part
