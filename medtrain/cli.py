@@ -79,7 +79,7 @@ def _main_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="medtrain",
         usage="medtrain COMMAND [--help] ...",
-        description=f"Train 3D segmentation networks on NIfTI volumes.\n\ncommands:\n{commands}",
+        description=f"Train 3D segmentation networks on medical scans.\n\ncommands:\n{commands}",
         epilog=overview(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
