@@ -61,16 +61,17 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, required=True, help="optimiser steps of each run")
     parser.add_argument("--share", type=float, default=0.4, help="of the training cases that lose each organ")
     parser.add_argument("--seed", type=int, default=0, help="decides which cases lose which organs")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--only", choices=RUNS, help="do just this run")
     arguments = parser.parse_intermixed_args()
 
     erased = arguments.out / f"erased-{arguments.share}-{arguments.seed}"
     if not (erased / "dataset.json").exists():
         erase_organs(arguments.dataset, erased, arguments.share, arguments.seed)
     settings = [f"trainer.max_steps={arguments.steps}", *arguments.settings]
-    dice = {name: train(name, arguments.dataset, erased, arguments.out / name, settings) for name in arguments.runs}
+    runs = [arguments.only] if arguments.only else RUNS
+    dice = {name: train(name, arguments.dataset, erased, arguments.out / name, settings) for name in runs}
 
-    labels = list(dice[arguments.runs[0]])
+    labels = list(dice[runs[0]])
     print("\n| Labels | " + " | ".join(labels) + " |\n" + "|---" * (len(labels) + 1) + "|")
     for name, scores in dice.items():
         cells = ["-" if scores[label] is None else f"{scores[label]:.3f}" for label in labels]

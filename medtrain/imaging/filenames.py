@@ -27,7 +27,8 @@ def is_dicom(path: Path) -> bool:
     """Whether a path is to be read as DICOM, whose files often have no extension. Any folder is."""
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises where a parent cannot be entered)
         return True
-    if kind := volume_kind(path):
+    # Some scanners call their slices .img.
+    if (kind := volume_kind(path)) not in (None, "img"):
         return kind in ("dcm", "ima")
     try:
         with path.open("rb") as stream:

@@ -43,8 +43,7 @@ def evaluate(
         _require_replaceable(out)
     pairing = pair_cases(predictions, labels, selection, config, findings)
     declared, source = find_labels(names, labels)
-    # A run's plan has its data.labels already, and their overlaps too.
-    if config.labels and not (names and declared):
+    if config.labels:
         declared, source = declared_labels(None, config.labels, config.ignore_label), None
     cases, found = name_structures({pair.case.name: pair.case for pair in pairing.pairs}, declared, config, findings)
     pairs = [Pair(pair.prediction, cases[pair.case.name]) for pair in pairing.pairs if pair.case.name in cases]

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from medtrain.datasets.declarations import Declaration, parse_labels
+from medtrain.datasets.layouts.manifest import MANIFEST_SUFFIXES
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.records import by_field, pick
 from medtrain.errors import UserError
@@ -19,8 +20,8 @@ def find_labels(names: Path | None, labels: Path) -> tuple[LabelSet, Path] | tup
         folder = Path(os.path.abspath(labels if labels.is_dir() else labels.parent))  # noqa: PTH100 (keeps links)
         source = _first_entry(folder.parent, "dataset.json") if os.access(folder.parent, os.R_OK) else None
         # LABELS may be the whole dataset.
-        if labels.suffix.lower() == ".json":
-            source = labels
+        if labels.suffix.lower() in MANIFEST_SUFFIXES and labels.is_file():
+            source = labels if labels.suffix.lower() == ".json" else None
         elif labels.is_dir() and not list_volumes(labels):
             source = _first_entry(labels, "dataset.json") or source
     elif os.path.lexists(names):

@@ -5,8 +5,9 @@ import shlex
 
 import pydicom
 import pytest
+import SimpleITK as sitk
 from dicom_files import PATIENT, save_rtstruct, save_series, square
-from nifti_files import checked, mask, save, save_scan, scan
+from nifti_files import checked, make_folders, mask, save, save_scan, scan
 
 from medtrain import load_config
 from medtrain.config.schema import DataConfig
@@ -120,6 +121,25 @@ def test_labels_with_a_suffix_pair_with_their_images_and_unreadable_images_are_n
     dataset = checked(root)
     assert relative(dataset.cases["p2"], root) == ["images/p2.nii.gz", "labels/p2_seg.nii.gz"]
     assert any("p4.mnc" in warning for warning in dataset.warnings)
+
+
+def test_an_nnunet_folder_of_nrrd_files_and_an_images_folder_of_series(tmp_path):
+    root = make_folders(tmp_path / "nnunet", channels=2, channel_names={"0": "T1", "1": "T2"})
+    as_nifti = checked(root)
+    for file in list(root.rglob("*.nii.gz")):
+        sitk.WriteImage(sitk.ReadImage(file), file.with_name(file.name.replace(".nii.gz", ".nrrd")))
+        file.unlink()
+    as_nrrd = checked(root)
+    assert relative(as_nrrd.cases["a"], root) == ["imagesTr/a_0000.nrrd", "imagesTr/a_0001.nrrd", "labelsTr/a.nrrd"]
+    assert as_nrrd.stats["a"].foreground_sample == as_nifti.stats["a"].foreground_sample
+
+    root = tmp_path / "series"
+    for seed, name in enumerate("ab"):
+        save_rtstruct(root / f"labels/{name}.dcm", save_series(root / "images" / name, scan(seed)), {"GTV": BOX})
+    assert relative(checked(root).cases["b"], root) == ["images/b", "labels/b.dcm"]
+    config = DataConfig(images={"CT": "{case}"})
+    assert [case.name for case in find_inputs([root / "images"], 1, ["CT"], config)] == ["a", "b"]
+    assert [case.name for case in find_inputs([root / "images/a"], 1, ["CT"], config)] == ["a"]
 
 
 def test_bids_sessions_stay_on_one_side_unless_a_run_has_stored_the_split_by_case(tmp_path):

@@ -10,7 +10,8 @@ import pytest
 from medtrain.errors import UserError
 from medtrain.imaging.formats.registry import open_structures
 from medtrain.imaging.grid import own_grid
-from medtrain.imaging.volumes import ReadOptions, read_grid, read_image, read_label
+from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.volumes import ReadOptions, read_grid, read_image, read_label, write_mask
 
 OPTIONS = ReadOptions()
 REFUSED = {"highdicom/CT2": "uneven gaps", "nibabel/test.mgz": "sheared"}
@@ -78,3 +79,17 @@ def test_a_cropped_segmentation_lands_on_its_scan(public):
     assert [segment.value for segment in cropped.segments] == [5, 6]
     for segment in cropped.segments:
         np.testing.assert_array_equal(cropped.read_segment(segment, grid), whole == segment.value)
+
+
+@pytest.mark.parametrize("kind", ["seg", "rtstruct"])
+def test_a_result_for_every_public_series_reads_back(public, tmp_path, kind):
+    folder, files = public
+    labels = LabelSet({"bright": (1,)}, (1,))
+    for name, expected in files.items():
+        if expected["kind"].endswith(("series", "multi-frame")) and name not in REFUSED:
+            scan = read_image([folder / name], OPTIONS)
+            mask = np.zeros(scan.grid.shape, np.uint8)
+            mask[:20, :15, :9] = scan.voxels[0, :20, :15, :9] >= np.median(scan.voxels[0, :20, :15, :9])
+            write_mask(tmp_path / "out.dcm", mask, scan.grid, labels, kind)
+            result = open_structures(tmp_path / "out.dcm", OPTIONS)
+            np.testing.assert_array_equal(result.read_segment(result.segments[0], scan.grid), mask, err_msg=name)

@@ -102,7 +102,9 @@ def find_matches(
             for entry in filter(Path.is_dir, fitting):
                 yield from descend(entry, parts[1:], fields | fitting[entry].groupdict())
         else:
-            for entry in without_twins(list(filter(_is_scan_or_mask, fitting))):
+            # With no extension after it, a case is a folder, and not each of the slices in one.
+            candidates = filter(Path.is_dir, fitting) if parts[0] in ("{case}", "{subject}") else fitting
+            for entry in without_twins(list(filter(_is_scan_or_mask, candidates))):
                 yield entry, fields | fitting[entry].groupdict()
 
     return descend(root, _parts(pattern), {})

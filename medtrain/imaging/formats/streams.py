@@ -89,7 +89,7 @@ def matching_planes(source: np.ndarray, target: np.ndarray) -> Iterator[tuple[np
     """
     axis = 0 if abs(source.strides[0]) > abs(source.strides[1]) else 1
     for plane, part in zip(np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0), strict=True):
-        if abs(plane.strides[0]) < abs(plane.strides[1]):
+        if plane.ndim == 2 and abs(plane.strides[0]) < abs(plane.strides[1]):
             # Rows that lie a power of two apart, as in a 512×512 scan, would evict each other from the cache.
             padded = np.empty((plane.shape[1], plane.shape[0] + _ROW_PADDING), plane.dtype)[:, :-_ROW_PADDING].T
             padded[...] = plane

@@ -46,8 +46,6 @@ class DerivedObject(StructureFormat, ResultFormat):
                 f"{grid.source} is not DICOM, so there is no series for a DICOM result to refer to. "
                 "Give the original series, or use --format nifti or nrrd."
             )
-        if grid.stored.space is None:
-            raise UserError(f"{grid.source} has no FrameOfReferenceUID, which a DICOM result needs. Export it again.")
 
 
 def source_slices(grid: Grid) -> list[Slice]:
@@ -108,6 +106,10 @@ def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:
                 dataset[keyword] = source[keyword]
             elif keyword in _ALWAYS_COPIED:
                 setattr(dataset, keyword, None)
+    # Some anonymisers remove these. The references to the slices still tie the result to them.
+    for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        if not dataset.get(keyword):
+            setattr(dataset, keyword, uid.generate_uid(prefix=None))
     return dataset
 
 

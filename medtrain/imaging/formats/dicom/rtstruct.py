@@ -82,10 +82,12 @@ class RtStruct(DerivedObject):
     def _lies_on_slices(self, indices: list[np.ndarray], axis: int, on: Grid) -> bool:
         if any(np.abs(contour[:, axis] - np.rint(contour[0, axis])).max() > _MOST_DRIFT for contour in indices):
             return False
+        if on.stored.series in self.header.referenced_series:
+            return True
         # The slices of a thicker series can coincide with every second or third of this one.
         heights = apply_affine(np.linalg.inv(on.affine), self._first_points)[:, axis]
         gaps = np.diff(np.unique(np.rint(heights)))
-        return len(gaps) < 2 or gaps.min() == 1 or on.stored.series in self.header.referenced_series
+        return len(gaps) < 2 or gaps.min() == 1
 
     @cached_property
     def _first_points(self) -> np.ndarray:
@@ -125,7 +127,7 @@ class RtStruct(DerivedObject):
             RTReferencedSeriesSequence=[series],
         )
         dataset.ReferencedFrameOfReferenceSequence = [
-            item(FrameOfReferenceUID=grid.stored.space, RTReferencedStudySequence=[study])
+            item(FrameOfReferenceUID=dataset.FrameOfReferenceUID, RTReferencedStudySequence=[study])
         ]
         dataset.StructureSetLabel, dataset.ApprovalStatus, dataset.OperatorsName = "AUTOMATIC", "UNAPPROVED", None
         dataset.StructureSetDate, dataset.StructureSetTime = dataset.SeriesDate, dataset.SeriesTime
@@ -135,7 +137,7 @@ class RtStruct(DerivedObject):
                 item(
                     ROINumber=number,
                     ROIName=structure_name(name),
-                    ReferencedFrameOfReferenceUID=grid.stored.space,
+                    ReferencedFrameOfReferenceUID=dataset.FrameOfReferenceUID,
                     ROIGenerationAlgorithm="AUTOMATIC",
                 )
             )
