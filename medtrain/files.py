@@ -1,9 +1,15 @@
 """Writing files whole or not at all, and reading text as people save it."""
 
 import codecs
+import errno
+import fcntl
+import io
 import json
 import os
 import secrets
+import shutil
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,39 +18,80 @@ from typing import IO, Any
 from medtrain.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+MOST_TEXT_BYTES = 2**26
+DEEPEST_NESTING = 32
 _EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    partial = partial_path(path)
     try:
         with partial.open("wb") as stream:
+            _lock(stream.fileno())
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
-        with suppress(OSError):
+        with suppress(OSError):  # It is gone already, or is left to `clear_abandoned`.
             partial.unlink()
     _sync_folder(path.parent)
 
 
+def partial_path(path: Path) -> Path:
+    """Where to build `path`. Whoever does so keeps it locked, which tells it from what a killed command has left."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove the unfinished files and folders of killed commands, and spare those of running ones."""
+    for partial in folder.glob(f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
+        with suppress(OSError), _opened(partial) as descriptor:  # It is in use, gone, or someone else's.
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
+
+
+@contextmanager
+def folder_locked(folder: Path) -> Iterator[None]:
+    with _opened(folder) as descriptor:
+        _lock(descriptor)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    with suppress(OSError):  # Some network file systems have no locks.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _sync_folder(folder: Path) -> None:
-    # Some network file systems cannot sync a folder; the rename is atomic there all the same.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
+    try:
+        with _opened(folder) as descriptor:
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder; the rename is atomic there all the same.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 @contextmanager
 def writing_out(out: Path) -> Iterator[None]:
-    """Turn a failure to write a command's `--out` into a message."""
+    """Turn a failure to write a command's `--out` into a message, and clear away what a killed command left there."""
     try:
+        clear_abandoned(out if out.is_dir() else out.parent)
         yield
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Give --out a path that can be written.") from None
@@ -60,15 +107,18 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252, with any BOM dropped and plain line ends."""
     # Imported here, so that an exported bundle needs the library only to read a manifest.
     from bs4 import UnicodeDammit
 
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as stream:
+            raw = stream.read(most_bytes + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(raw) > most_bytes:
+        raise UserError(f"{path} is over {most_bytes >> 20} MiB, the limit for a file of its kind. Check the path.")
     if raw in _EMPTY_FILES:
         return ""  # The library takes an empty result for a failure.
     # It goes by the BOM and then by this order. Statistical detectors misread short files.
@@ -80,11 +130,38 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Fix it there."
         ) from None
+    except ValueError:
+        raise UserError(f"{path} has a number with thousands of digits. Check that it is the right file.") from None
+    except RecursionError:
+        raise nested_too_deeply(path) from None
+    level = [content]
+    for _ in range(DEEPEST_NESTING):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [item for container in containers for item in container]
+    if any(isinstance(item, dict | list) for item in level):
+        raise nested_too_deeply(path)
+    return content
+
+
+def nested_too_deeply(path: Path) -> UserError:
+    return UserError(f"{path} is nested more than {DEEPEST_NESTING} levels deep. Check that it is the right file.")
+
+
+def is_sound_archive(content: bytes) -> bool:
+    """Whether a file of torch's is a whole zip archive that matches its checksums, which `torch.load` never reads."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            # torch can be told to write none.
+            return not any(entry.CRC for entry in archive.infolist()) or archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
+        return False
 
 
 def require_format(found: object, newest: int, path: Path) -> None:

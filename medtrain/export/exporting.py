@@ -1,6 +1,5 @@
 """From a run folder to an export folder, which appears whole or not at all."""
 
-import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +8,8 @@ from medtrain import console
 from medtrain.errors import UserError
 from medtrain.export.bundle import bundle_files
 from medtrain.export.onnx_model import onnx_files
-from medtrain.files import PARTIAL_SUFFIX, atomic_write, writing_out
-from medtrain.inference.trained import open_runs
+from medtrain.files import atomic_write, clear_abandoned, folder_locked, partial_path, writing_out
+from medtrain.inference.trained import missing_folds, open_runs
 from medtrain.runs.folder import RunDir
 from medtrain.text import counted, some
 
@@ -24,6 +23,8 @@ def export(
     with writing_out(out):
         _require_vacant(out)
     runs = open_runs(run if fold is None else _fold_folder(run, fold), weights, trust_code)
+    if fold is None and (warning := missing_folds(run)):
+        console.warn(warning)
     files = _FILES_OF[format](runs)
     with writing_out(out):
         _write_folder(out.resolve(), files)
@@ -47,13 +48,16 @@ def _require_vacant(out: Path) -> None:
 
 
 def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    clear_abandoned(folder.parent)
+    partial = partial_path(folder)
+    partial.mkdir(parents=True)
     try:
-        for name, content in files.items():
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(partial / name) as stream:
-                stream.write(content)
-        # A rename replaces an empty folder, and fails on one that has been filled meanwhile.
-        partial.rename(folder)
+        with folder_locked(partial):
+            for name, content in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(partial / name) as stream:
+                    stream.write(content)
+            # A rename replaces an empty folder, and fails on one that has been filled meanwhile.
+            partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

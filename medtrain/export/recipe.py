@@ -1,4 +1,4 @@
-"""`preprocessing.json`: all that must happen around the network, and nothing about the data it was trained on."""
+"""`preprocessing.json`: all that must happen around the network, and nothing about any case it was trained on."""
 
 import json
 import math

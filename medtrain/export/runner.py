@@ -15,8 +15,10 @@ import torch
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import MedtrainError
+from medtrain.files import is_sound_archive
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures
+from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
 from medtrain.nn.cpu_kernels import use_cpu_kernels
 from medtrain.nn.gpu_kernels import use_gpu_kernels
@@ -40,6 +42,8 @@ def load_segmenters(network: torch.nn.Module, weights: str, preprocessing: str, 
     recipe = _read_recipe(preprocessing)
     members, windows = recipe["members"], recipe["windows"]
     target = torch.device(device)
+    if not is_sound_archive(Path(weights).read_bytes()):
+        raise SystemExit(f"{weights} is damaged: its content does not match its checksums. Copy the bundle again.")
     network.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
     networks = list(network.children()) if len(members) > 1 else [network]
     segmenters = []
@@ -72,6 +76,7 @@ class CaseRunner:
     ) -> None:
         self._cases = cases
         self._device = segmenters[0].device
+        self._labels = list(segmenters[0].plan.labels.structures)
         self._outputs = Outputs(Path(str(output_dir)).absolute(), option="--output_dir")
         self._predictor = CasePredictor(segmenters, ReadOptions(affine, max_voxels), self._outputs, sharing=None)
 
@@ -80,10 +85,13 @@ class CaseRunner:
         with _exiting_on_error(), numerics(exact=False, device=self._device):
             self._outputs.refuse_to_overwrite(self._cases)
             self._outputs.make_folders()
+            table = ReviewTable(self._outputs.folder, self._labels)
+            table.withdraw({case.name for case in self._cases})
             outcomes = [self._predictor.predict(case) for case in self._cases]
             for outcome in outcomes:
-                for note in outcome.notes:
-                    print(f"warning: {note}", file=sys.stderr)
+                if outcome.warnings:
+                    print(f"warning: {outcome.name}: {' '.join(outcome.warnings)}", file=sys.stderr)
+            table.add(outcome.review for outcome in outcomes)
             written = sum(outcome.error is None for outcome in outcomes)
             print(f"Wrote {counted(written, 'mask')} to {self._outputs.folder}.")
             raise_failures(outcomes)

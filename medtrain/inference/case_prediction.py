@@ -4,28 +4,30 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from medtrain import heartbeat
 from medtrain.datasets.dataset import Case
 from medtrain.errors import MedtrainError, RunFailed, UserError
+from medtrain.files import clear_abandoned
 from medtrain.imaging.filenames import volume_files
-from medtrain.imaging.nifti import Grid, ReadOptions, read_image, write_volume
+from medtrain.imaging.nifti import Grid, ReadOptions, Volume, read_image, read_label, write_volume
 from medtrain.imaging.postprocess import largest_component
-from medtrain.imaging.resampling import resampled_shape
+from medtrain.inference.review import Review
+from medtrain.inference.screening import Screen
 from medtrain.inference.segmenter import Segmenter, segment_together
+from medtrain.inference.sharing import GivenUp, Sharing
+from medtrain.memory import is_out_of_memory, usable_bytes
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping
+from medtrain.planning.limits import oversize
 from medtrain.planning.preprocess import preprocess
-from medtrain.text import by, counted, some
-
-if TYPE_CHECKING:  # A bundle has one process, and ships nothing of `distributed`.
-    from medtrain.distributed.world import World
+from medtrain.screening.measures import structures_of_mask
+from medtrain.text import counted, some
 
 PROBABILITY_BYTES_IN_MEMORY = 2**29
 
@@ -58,6 +60,8 @@ class Outputs:
         try:
             deepest.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
+            for folder in (self.folder, self.folder / "probabilities"):
+                clear_abandoned(folder)
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another {self.option} folder."
@@ -89,8 +93,14 @@ def _identity(path: Path) -> tuple[int, int] | str:
 @dataclass(frozen=True)
 class Outcome:
     name: str
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    millilitres: Mapping[str, float] = field(default_factory=dict)
     error: MedtrainError | None = None
+
+    @property
+    def review(self) -> Review:
+        failure = (f"Failed: {self.error}",) if self.error else ()
+        return Review(self.name, failure + self.warnings, self.millilitres)
 
 
 def raise_failures(outcomes: Sequence[Outcome]) -> None:
@@ -108,7 +118,7 @@ def raise_failures(outcomes: Sequence[Outcome]) -> None:
 @dataclass(frozen=True, eq=False)
 class _Prepared:
     grid: Grid
-    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     images: list[np.ndarray]
     """One per segmenter."""
     mapping: GridMapping
@@ -117,45 +127,77 @@ class _Prepared:
 
 
 class CasePredictor:
-    """With `sharing`, all of that world's ranks must predict the same cases, and rank 0 writes them."""
+    """With `sharing`, all ranks must predict the same cases, and rank 0 writes them."""
 
     def __init__(
-        self, segmenters: Sequence[Segmenter], reading: ReadOptions, outputs: Outputs, sharing: "World | None"
+        self, segmenters: Sequence[Segmenter], reading: ReadOptions, outputs: Outputs, sharing: Sharing | None
     ) -> None:
         self._segmenters = segmenters
         self._reading = reading
         self._outputs = outputs
         self._sharing = sharing
         self._plan = segmenters[0].plan
+        self._screen = Screen([segmenter.plan for segmenter in segmenters])
         self._writes = sharing is None or sharing.is_main
 
     def predict(self, case: Case) -> Outcome:
         """A fault of this case alone is returned; any other is raised."""
-        error: MedtrainError | None = None
+        try:
+            scan, mask = self._segmented(case)
+        except GivenUp as given_up:
+            return Outcome(case.name, error=given_up.cause)
+        if not self._writes:
+            return Outcome(case.name)
+        try:
+            if self._outputs.largest_component:
+                mask = largest_component(mask, self._plan.labels)
+            outcome = self._outcome(case, scan.warnings, mask, scan.grid)
+            self._write(case, scan, mask)
+        except (UserError, MemoryError) as error:
+            return Outcome(case.name, scan.warnings, error=_fault_of(case, error))
+        return outcome
+
+    def review(self, case: Case) -> Outcome:
+        """The outcome for a mask that an earlier command wrote, which was killed before it could record one."""
+        try:
+            scan = self._read(case)
+            warnings = (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
+            mask = read_label(self._outputs.mask(case), self._reading, on=scan.grid).voxels
+            if not np.isin(np.unique(mask), self._plan.labels.values).all():
+                raise UserError("It has label values that this run does not write.")
+            return self._outcome(case, warnings, mask, scan.grid)
+        except (UserError, MemoryError) as error:
+            return Outcome(case.name, (f"Its mask was kept, but could not be reviewed. {_fault_of(case, error)}",))
+
+    def _segmented(self, case: Case) -> tuple[_Prepared, np.ndarray]:
+        """Raises `GivenUp` for a fault of this case, on all the ranks that share it."""
+        scan, fault = None, None
         try:
             scan = self._prepared(case)
-        except UserError as fault:
-            error = fault
-        except MemoryError:
-            error = RunFailed(f"There is not enough memory to read {some(case.images)}.")
-        if self._sharing:
-            error = next(filter(None, self._sharing.gather(error)), None)
-        if error:
-            # The traceback would keep the scan in memory until the end of the job.
-            return Outcome(case.name, error=type(error)(str(error)))
-        try:
+            if self._sharing:
+                self._sharing.go_on_together()
             mask = segment_together(self._segmenters, scan.images, scan.mapping, scan.probabilities)
-        except RunFailed as failure:
-            return Outcome(case.name, scan.notes, RunFailed(str(failure)))
-        scan.images.clear()
-        try:
-            if self._writes:
-                self._write(case, scan, mask)
-        except UserError as fault:
-            return Outcome(case.name, scan.notes, UserError(str(fault)))
-        return Outcome(case.name, scan.notes)
+            scan.images.clear()
+        except (MedtrainError, MemoryError, RuntimeError) as error:
+            # Once the scan is read, a `UserError` is about the network, and would come again with every case.
+            is_unreadable = isinstance(error, UserError) and scan is None
+            if not (is_unreadable or isinstance(error, RunFailed) or is_out_of_memory(error)):
+                raise
+            fault = _fault_of(case, error)
+        if self._sharing:
+            fault = self._sharing.first_error(fault)
+        if fault:
+            raise GivenUp(fault)
+        assert scan is not None
+        return scan, mask
 
-    def _prepared(self, case: Case) -> _Prepared:
+    def _outcome(self, case: Case, warnings: tuple[str, ...], mask: np.ndarray, grid: Grid) -> Outcome:
+        labels = self._plan.labels
+        structures = structures_of_mask(mask, grid.spacing, labels)
+        millilitres = {name: each.millilitres for name, each in zip(labels.structures, structures, strict=True)}
+        return Outcome(case.name, (*warnings, *self._screen.mask_warnings(structures)), millilitres)
+
+    def _read(self, case: Case) -> Volume:
         if self._outputs.mask(case).parent != self._outputs.folder:
             raise UserError("Its name cannot be a file's name. Rename the case in the manifest.")
         plan = self._plan
@@ -167,12 +209,15 @@ class CasePredictor:
                 f"{plan.in_channels} ({some(plan.channel_names)}). Give one file per channel, named <case>_0000, "
                 "<case>_0001 and so on, or one file with the channels along its fourth axis."
             )
-        shape = resampled_shape(scan.grid.shape, scan.grid.spacing, plan.spacing)
-        if plan.in_channels * math.prod(shape) > self._reading.max_voxels:
-            raise UserError(
-                f"{case.images[0]} has {scan.grid}, which is {by(shape)} at the network's {by(plan.spacing)} mm. "
-                "Check the units in its header, or raise --max-voxels."
-            )
+        return scan
+
+    def _prepared(self, case: Case) -> _Prepared:
+        scan = self._read(case)
+        grid = scan.grid
+        shape = GridMapping.of(scan.voxels, grid.spacing, self._plan).shape
+        if cause := oversize(shape, self._plan, self._reading.max_voxels, "--max-voxels", usable_bytes()):
+            raise UserError(f"{case.images[0]} has {grid}, which {cause}")
+        warnings = (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
         # The folds of an ensemble may each have CT constants of their own.
         plans = {segmenter.plan.normalization: segmenter.plan for segmenter in self._segmenters}
         images = {}
@@ -180,7 +225,7 @@ class CasePredictor:
             images[normalization], mapping = preprocess(scan.voxels, scan.grid.spacing, each)
         return _Prepared(
             scan.grid,
-            scan.notes,
+            warnings,
             [images[segmenter.plan.normalization] for segmenter in self._segmenters],
             mapping,
             self._room_for_probabilities(scan.grid) if self._outputs.with_probabilities and self._writes else None,
@@ -203,6 +248,14 @@ class CasePredictor:
     def _write(self, case: Case, scan: _Prepared, mask: np.ndarray) -> None:
         if scan.probabilities is not None:
             write_volume(self._outputs.probabilities(case), scan.probabilities, scan.grid)
-        if self._outputs.largest_component:
-            mask = largest_component(mask, self._plan.labels)
         write_volume(self._outputs.mask(case), mask, scan.grid)
+
+
+def _fault_of(case: Case, error: Exception) -> MedtrainError:
+    """A new error, since the traceback of the old one would keep the scan in memory until the end of the job."""
+    if isinstance(error, MedtrainError):
+        return type(error)(str(error))
+    return RunFailed(
+        f"There is not enough memory for {some(case.images)}. Check the voxel size in its header, "
+        "or try --window-batch 1, fewer processes or a larger machine."
+    )

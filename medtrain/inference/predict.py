@@ -16,8 +16,10 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures
+from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
-from medtrain.inference.trained import TrainedRun, open_runs
+from medtrain.inference.sharing import Sharing
+from medtrain.inference.trained import TrainedRun, missing_folds, open_runs
 from medtrain.nn.precision import inference_dtype, numerics
 from medtrain.text import counted
 
@@ -34,6 +36,10 @@ class _Job:
     window_batch: int
     mirror: bool
     skip_existing: bool
+    ensemble_warning: str | None
+
+    def review_table(self) -> ReviewTable:
+        return ReviewTable(self.outputs.folder, self.runs[0].plan.labels.structures)
 
 
 def predict(
@@ -57,7 +63,7 @@ def predict(
     stall_timeout: str = LaunchConfig.stall_timeout,
     _fresh_process: bool = False,
 ) -> dict[str, Path]:
-    """Write `out/<case>.nii.gz` for each scan in `inputs`, and return those paths by case.
+    """Write `out/<case>.nii.gz` for each scan in `inputs` and `out/review.csv`, and return the masks by case.
 
     The options are those of `medtrain predict`. A scan that fails does not stop the rest: they are all tried, and then
     one error names every failure.
@@ -89,6 +95,7 @@ def predict(
         window_batch or trained_with.validation.window_batch,
         mirror,
         skip_existing,
+        missing_folds(Path(run)),
     )
     settings = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
     launch(partial(_predict_on_rank, job), settings, _fresh_process)
@@ -108,9 +115,9 @@ def _require_one_of(option: str, value: str | None, choices: Sequence[str]) -> N
 
 def _predict_on_rank(job: _Job, world: World) -> None:
     networks = [run.load_network(world.device) for run in job.runs]
-    cases = world.on_main(partial(_prepare, job))
+    cases, unreviewed = world.on_main(partial(_prepare, job))
 
-    def predictor(shared: bool) -> CasePredictor:
+    def predictor(sharing: Sharing | None) -> CasePredictor:
         segmenters = [
             Segmenter(
                 network,
@@ -120,44 +127,64 @@ def _predict_on_rank(job: _Job, world: World) -> None:
                 job.window_batch,
                 job.mirror,
                 inference_dtype(run.config.trainer.precision, world.device),
-                world.map_shared if shared else None,
+                sharing.map_batches if sharing else None,
             )
             for run, network in zip(job.runs, networks, strict=True)
         ]
-        return CasePredictor(segmenters, job.reading, job.outputs, world if shared else None)
+        return CasePredictor(segmenters, job.reading, job.outputs, sharing)
 
     # Whole cases are dealt out while there is one for every rank; the ranks share the windows of those left over.
     dealt = len(cases) - len(cases) % world.size
-    alone = predictor(shared=False)
-    together = predictor(shared=True)
+    alone = predictor(None)
+    together = predictor(Sharing(world))
     turns = [(alone, case) for case in cases[world.rank : dealt : world.size]]
     turns += [(together, case) for case in cases[dealt:]]
     with numerics(exact=False, device=world.device):
         outcomes = [each.predict(case) for each, case in console.track(turns, "Predicting", len(turns))]
+    outcomes += [alone.review(case) for case in unreviewed[world.rank :: world.size]]
     # Rank 0 writes the shared cases, so its word on them counts.
     by_case: dict[str, Outcome] = {}
     for outcomes_of_rank in reversed(world.gather(outcomes)):
         by_case |= {outcome.name: outcome for outcome in outcomes_of_rank}
-    world.on_main(partial(_report, job, [by_case[case.name] for case in cases]))
+    world.on_main(
+        partial(_report, job, [by_case[case.name] for case in cases], [by_case[case.name] for case in unreviewed])
+    )
 
 
-def _prepare(job: _Job) -> list[Case]:
-    """The cases that are still to do. One rank decides, because the others would see files that appear meanwhile."""
+def _prepare(job: _Job) -> tuple[list[Case], list[Case]]:
+    """The cases that are still to do, and those that have a mask but no row in `review.csv`.
+
+    One rank decides, because the others would see files that appear meanwhile.
+    """
     job.outputs.make_folders()
     if len(job.runs) > 1:
         console.say(f"Averaging {len(job.runs)} folds.")
+    if job.ensemble_warning:
+        console.warn(job.ensemble_warning)
     if job.mirror and not any(run.plan.mirror_axes for run in job.runs):
         console.warn("--mirror changes nothing, because the run was trained without mirroring.")
-    return [case for case in job.cases if not (job.skip_existing and job.outputs.is_finished(case))]
+    skipped = {case.name for case in job.cases if job.skip_existing and job.outputs.is_finished(case)}
+    table = job.review_table()
+    table.withdraw({case.name for case in job.cases} - skipped)
+    unreviewed = skipped - table.measured().keys()
+    return [case for case in job.cases if case.name not in skipped], [
+        case for case in job.cases if case.name in unreviewed
+    ]
 
 
-def _report(job: _Job, outcomes: Sequence[Outcome]) -> None:
-    for outcome in outcomes:
-        for note in outcome.notes:
-            console.warn(note)
-    written = sum(outcome.error is None for outcome in outcomes)
+def _report(job: _Job, predicted: Sequence[Outcome], reviewed: Sequence[Outcome]) -> None:
+    table = job.review_table()
+    warnings = table.measured() | {outcome.name: " ".join(outcome.warnings) for outcome in (*predicted, *reviewed)}
+    doubtful = [case.name for case in job.cases if warnings.get(case.name)]
+    for name in doubtful:
+        console.warn(f"{name}: {warnings[name]}")
+    table.add(outcome.review for outcome in (*predicted, *reviewed))
+
+    written = sum(outcome.error is None for outcome in predicted)
     message = f"Wrote {counted(written, 'mask')} to {job.outputs.folder}"
-    if skipped := len(job.cases) - len(outcomes):
+    if skipped := len(job.cases) - len(predicted):
         message += f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there"
     console.say(f"{message}.")
-    raise_failures(outcomes)
+    listed = f"the warnings on {counted(len(doubtful), 'case')}, and " if doubtful else ""
+    console.say(f"{table.path.name} there has {listed}the volume of each label.")
+    raise_failures(predicted)

@@ -1,5 +1,6 @@
 """A finished run folder, read as one that a stranger may have written."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from medtrain.config.layers import CONFIG_FORMAT, read_yaml
 from medtrain.config.schema import ANATOMICAL_AXES, Config
 from medtrain.config.settings import check_limits
 from medtrain.errors import UserError
-from medtrain.files import require_format
+from medtrain.files import read_json, require_format
 from medtrain.inference.trust import reasons_to_distrust
+from medtrain.memory import is_out_of_memory
 from medtrain.nn.network import build_network
 from medtrain.planning.mirroring import mirror_chances
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
-from medtrain.runs.weights import read_weights
+from medtrain.runs.weights import Damaged, read_weights
+from medtrain.text import some
 
 _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("data", "affine"): str,
@@ -26,6 +29,7 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("validation", "overlap"): (int, float),
     ("validation", "window_batch"): int,
 }
+_MOST_FOLDS = 10_000
 _SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "crop", "slice_axis", "antialias")
 
 
@@ -40,7 +44,14 @@ class TrainedRun:
         network = build_network(self.config.model, self.plan, device, self.config.trainer.channels_last)
         try:
             network.load_state_dict(read_weights(self.weights))
+        except Damaged as error:
+            fix = "Copy it again."
+            if RunDir(self.weights.parent).saved_checkpoints():
+                fix = "Repeat the training command, which writes it again from the last checkpoint."
+            raise Damaged(f"{error} {fix}") from None
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise UserError(
                 f"{self.weights} does not fit the model in the run's config.yaml. Restore the files that training "
                 f"wrote. {' '.join(str(error).split())[:400]}"
@@ -62,6 +73,32 @@ def open_runs(folder: Path, weights: str = "final", trust_code: bool = False) ->
                 f"Predict with one of them, such as {folds[0].path}."
             )
     return runs
+
+
+def missing_folds(folder: Path) -> str | None:
+    """A warning if `folder` is a cross-validation that has fewer folds than it was trained with."""
+    whole = RunDir(folder)
+    folds = {} if whole.model.exists() else whole.folds()
+    if not folds:
+        return None
+    expected = max(max(folds) + 1, _folds_in_summary(whole), *map(_folds_in_split, folds.values()))
+    if missing := [f"fold-{number}" for number in range(min(expected, _MOST_FOLDS)) if number not in folds]:
+        return f"{folder} lacks {some(missing)}, so the ensemble has only {len(folds)} of its {expected} folds."
+    return None
+
+
+def _folds_in_summary(whole: RunDir) -> int:
+    with suppress(UserError):
+        if isinstance(folds := (whole.read_summary() or {}).get("folds"), list):
+            return len(folds)
+    return 0
+
+
+def _folds_in_split(run: RunDir) -> int:
+    with suppress(UserError):  # A run is often copied with only the files that prediction needs.
+        if isinstance(splits := read_json(run.split), list):
+            return len(splits)
+    return 0
 
 
 def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:

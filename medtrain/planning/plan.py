@@ -14,6 +14,7 @@ from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.postprocess import PartRule
 from medtrain.imaging.resampling import Shape
 from medtrain.planning.pace import Pace
+from medtrain.screening.profile import Profile
 
 FORMAT = 2
 SCHEMES = ("zscore", "ct", "minmax", "none")
@@ -97,6 +98,9 @@ class Plan:
     """The largest window of inference, for a network that does not care about its input's size. `None`: the patch."""
     postprocessing: tuple[PartRule, ...] = ()
 
+    profile: Profile | None = field(default=None, compare=False)
+    """What the training cases were like. It changes no mask, and only tells when to warn."""
+
     pace: Pace = ()
     reasons: dict[str, str] = field(default_factory=dict, compare=False)
     """Why the planner chose as it did, by topic."""
@@ -126,6 +130,7 @@ class Plan:
         stored["labels"] = self.labels.to_json()
         stored["normalization"] = [channel.to_json() for channel in self.normalization]
         stored["postprocessing"] = [asdict(rule) for rule in self.postprocessing]
+        stored["profile"] = self.profile.to_json() if self.profile else None
         return {"format": FORMAT, **stored}
 
     @classmethod
@@ -135,11 +140,12 @@ class Plan:
         values["labels"] = LabelSet.from_json(stored["labels"])
         values["normalization"] = tuple(Normalization(**channel) for channel in stored["normalization"])
         values["postprocessing"] = tuple(PartRule(**rule) for rule in stored.get("postprocessing", ()))
+        values["profile"] = Profile.from_json(stored["profile"]) if stored.get("profile") else None
         return cls(**values)
 
     def variables(self) -> dict[str, Any]:
         """What `${plan.NAME}` stands for in a component."""
-        stored = self.to_json()
+        stored = _as_literal(replace(self, profile=None).to_json())
         deep_heads = min(len(self.strides) - 2, 3)
         return stored | {
             "max_steps": self.schedule_steps,
@@ -185,6 +191,7 @@ class Plan:
             "slice_axis": self.slice_axis in (None, 0, 1, 2),
             "crop": isinstance(self.crop, bool),
             "window_voxels": self.window_voxels is None or self.window_voxels > 0,
+            "profile": self.profile is None or self.profile.fits(self.in_channels, len(self.labels.structures)),
             "postprocessing": all(
                 rule.smallest_ml >= 0 and (rule.most_parts is None or rule.most_parts > 0)
                 for rule in self.postprocessing
@@ -193,6 +200,15 @@ class Plan:
         for name, is_usable in usable.items():
             if not is_usable:
                 raise ValueError(f"'{name}' has a value that no plan can have")
+
+
+def _as_literal(value: Any) -> Any:
+    """`value` with its text escaped, so that a config does not take a label's name for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _as_literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _is_required(entry: Field) -> bool:

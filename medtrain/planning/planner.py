@@ -24,6 +24,7 @@ from medtrain.planning.position import telling_axes
 from medtrain.planning.recipes import Recipe, recipe_without_budget
 from medtrain.planning.resolution import Resolution, plan_resolution
 from medtrain.planning.topology import fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
+from medtrain.screening.outliers import training_profile
 
 T = TypeVar("T")
 
@@ -110,6 +111,7 @@ def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware
         ),
         augmentation=_augmentation(recipe, steps, passes),
         postprocessing=part_rules(labels, cases) if data.postprocess else (),
+        profile=training_profile(cases, dataset.channel_names, labels),
         max_steps=steps,
         pace=from_setting(trainer.pace, steps),
         steps_per_epoch=trainer.steps_per_epoch or recipe.steps_per_epoch or math.ceil(len(cases) / batch),

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
-from medtrain.files import atomic_write, require_format
+from medtrain.files import atomic_write, is_sound_archive, require_format
+from medtrain.memory import is_out_of_memory
 from medtrain.runs.folder import RunDir, writing
 
 CHECKPOINT_FORMAT = 1
@@ -69,11 +71,14 @@ def _read_tensors(path: Path) -> dict[str, Any]:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    # Before version 1.6, torch wrote a plain pickle.
+    if not raw.startswith(pickle.PROTO) and not is_sound_archive(raw):
+        raise Damaged(f"{path} is damaged: it is cut short, or does not match its checksums.")
     try:
         return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
-    except MemoryError:
-        raise
     except Exception as error:  # Damaged bytes can fail the unpickler in any way.
+        if is_out_of_memory(error):
+            raise  # A sound checkpoint must not be set aside for it.
         raise Damaged(f"{path} is damaged, or holds more than tensors and plain values.") from error
 
 

@@ -40,7 +40,8 @@ class OwnNetwork(torch.nn.Conv3d):
 
 def assert_same_masks(found, expected):
     assert sorted(files_in(found)) == sorted(files_in(expected)) != []
-    for path in expected.iterdir():
+    assert (found / "review.csv").read_text() == (expected / "review.csv").read_text()
+    for path in expected.glob("*.nii.gz"):
         ours, theirs = nib.load(found / path.name), nib.load(path)
         assert ours.header.binaryblock == theirs.header.binaryblock
         assert len(np.unique(theirs.dataobj)) > 1

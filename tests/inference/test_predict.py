@@ -1,9 +1,14 @@
+import csv
 import itertools
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import Mock
 
+import monai.networks
 import nibabel as nib
 import numpy as np
 import pytest
@@ -15,9 +20,13 @@ from plans import small_plan
 from medtrain import RunFailed, UserError, cli, predict
 from medtrain.config.compose import to_yaml
 from medtrain.config.schema import Config
+from medtrain.files import atomic_write
+from medtrain.imaging.labels import LabelSet
 from medtrain.inference import case_prediction
+from medtrain.inference.review import ReviewTable
+from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import open_runs
-from medtrain.inference.trust import reasons_to_distrust
+from medtrain.inference.trust import ALWAYS_LOADING, reasons_to_distrust
 from medtrain.nn.network import build_network
 from medtrain.planning.plan import Normalization
 from medtrain.runs.folder import RunDir
@@ -25,6 +34,18 @@ from medtrain.runs.weights import write_checkpoint
 
 PLAN = small_plan(spacing=(1.3, 1.0, 2.0), mirror_axes=("left-right",))
 CONVOLUTION = {"_target_": "torch.nn.Conv3d", "kernel_size": 3, "padding": 1, "bias": False}
+GREEDY_NETWORK = """
+import torch
+
+class Network(torch.nn.Conv3d):
+    blank_batches = 0
+
+    def forward(self, batch):
+        self.blank_batches += not batch.any()
+        if torch.distributed.get_rank() == 1 and self.blank_batches == 2 and not batch.any():
+            torch.empty(2**58)
+        return super().forward(batch)
+"""
 AFFINE = np.array([[-0.9, 0.1, 0, 40], [0.1, 1.2, 0, -7], [0, 0, 3, 12], [0, 0, 0, 1]])
 
 
@@ -46,6 +67,11 @@ def write_scan(path, seed=0, shape=(19, 14, 7), affine=AFFINE):
 
 def voxels(path):
     return np.asarray(nib.load(path).dataobj)
+
+
+def zero_some_weights(path):
+    weight = max(torch.load(path, weights_only=True).values(), key=torch.numel).numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, bytes(16) + weight[16:]))
 
 
 def edit_config(run, **sections):
@@ -77,7 +103,7 @@ def test_a_mask_overlays_its_scan_in_the_users_values(run, tmp_path, out):
     nib.save(in_metres, tmp_path / "é 1.5.NII")
     written = predict(run, [tmp_path / "scan.nii", tmp_path / "é 1.5.NII"], out)
     assert written == {"scan": out / "scan.nii.gz", "é 1.5": out / "é 1.5.nii.gz"}
-    assert sorted(out.iterdir()) == sorted(written.values())
+    assert sorted(out.iterdir()) == sorted([*written.values(), out / "review.csv"])
     mask = nib.load(written["é 1.5"])
     assert (mask.shape, mask.header.get_xyzt_units()[0], mask.get_data_dtype().kind) == (scan.shape, "meter", "u")
     np.testing.assert_allclose(mask.affine, in_metres.affine, atol=1e-8)
@@ -154,7 +180,7 @@ def test_bad_files_are_reported_and_the_rest_are_written(run, scans, out, capsys
     (scans / "b.nii.gz").write_bytes((scans / "b.nii.gz").read_bytes()[:900])
     write_scan(scans / "b2.nii", affine=np.diag([1e3, 1e3, 1e3, 1]))
     assert cli.run(["predict", str(run), str(scans), "--out", str(out)]) == 2
-    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz"]
+    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz", "review.csv"]
     message = capsys.readouterr().err
     assert all(part in message for part in ("2 of 4 cases failed", "b.nii.gz", "Check the units"))
 
@@ -163,7 +189,7 @@ def test_diverged_weights_write_no_mask(run, scans, out):
     torch.save({"weight": torch.full((3, 1, 3, 3, 3), torch.nan)}, run / "model.pt")
     with pytest.raises(RunFailed, match="NaN or infinite"):
         predict(run, scans, out)
-    assert not list(out.iterdir())
+    assert [path.name for path in out.iterdir()] == ["review.csv"]
 
 
 @pytest.mark.parametrize("through_link", [False, True])
@@ -236,7 +262,7 @@ def test_two_ranks_write_the_same_files_and_survive_a_bad_one(run, scans, tmp_pa
         [sys.executable, "-m", "medtrain", "predict", run, scans, *options], capture_output=True, text=True, timeout=120
     )
     assert (job.returncode, job.stderr.count("b.nii.gz"), job.stdout.count("Wrote 2 masks")) == (2, 1, 1), job.stderr
-    for file in ("a.nii.gz", "c.nii.gz", "probabilities/c.nii.gz"):
+    for file in ("review.csv", "a.nii.gz", "c.nii.gz", "probabilities/c.nii.gz"):
         assert (tmp_path / "two" / file).read_bytes() == (tmp_path / "one" / file).read_bytes()
 
 
@@ -247,6 +273,7 @@ def test_two_ranks_write_the_same_files_and_survive_a_bad_one(run, scans, tmp_pa
         (lambda run: (run / "plan.json").unlink(), "has no plan.json"),
         (lambda run: (run / "model.pt").unlink(), "has not finished"),
         (lambda run: (run / "model.pt").write_text("cut"), "damaged"),
+        (lambda run: zero_some_weights(run / "model.pt"), "model.pt is damaged"),
         (lambda run: torch.save({"other": torch.ones(1)}, run / "model.pt"), "does not fit"),
         (lambda run: edit_config(run, format=2), "Upgrade medtrain"),
         (lambda run: edit_config(run, validation={"overlap": 7}), "validation.overlap"),
@@ -328,6 +355,11 @@ def test_nothing_else_in_a_run_folder_is_run(run, scans, out, tmp_path):
         {"_target_": "monai.networks.nets.FlexibleUNet", "pretrained": True},
         {"_target_": "monai.networks.nets.FlexibleUNet", "_args_": [1, 2, "resnet10", True]},
         {"_target_": "monai.networks.nets.EfficientNetBN", "model_name": "efficientnet-b0"},
+        {"_target_": "monai.networks.nets.FlexibleUNet", "pretrained": 1},
+        {"_target_": "monai.networks.nets.AHNet", "pretrained": [0]},
+        {"_target_": "monai.networks.nets.FlexibleUNet", "_args_": {1: 0, 2: 0, "resnet10": 0, "yes": 0}},
+        {"_target_": "monai.networks.nets.Transchex", "path_or_repo_id": None},
+        {"_target_": "monai.networks.nets.perceptual.LPIPS", "pretrained": False},
     ],
 )
 def test_anything_but_a_known_network_class_is_distrusted(model):
@@ -337,4 +369,122 @@ def test_anything_but_a_known_network_class_is_distrusted(model):
 @pytest.mark.parametrize("name", ["DynUNet", "UNet", "SegResNet", "SegResNetDS", "SwinUNETR", "UNETR", "AttentionUnet"])
 def test_monais_usual_networks_need_no_flag(name):
     model = {"_target_": f"monai.networks.nets.{name}", "act": {"_target_": "torch.nn.ReLU"}}
+    model |= {"use_checkpoint": True, "dropout_path_rate": 0.1}
     assert not list(reasons_to_distrust(model, "model"))
+
+
+def test_every_module_of_monais_networks_that_loads_files_is_known():
+    """A release of MONAI that adds one must be read: is its loading behind an argument that the check knows?"""
+    behind_an_argument = {
+        "densenet",
+        "efficientnet",
+        "fcn",
+        "hovernet",
+        "milmodel",
+        "resnet",
+        "senet",
+        "torchvision_fc",
+    }
+    loading = re.compile(
+        r"^[ \w=.]*(download_url|_from_url|load_url|hub_download|cached_file|torch\.load)\(|_Weights\.", re.M
+    )
+    found = {
+        path.stem for path in Path(monai.networks.__file__).parent.rglob("*.py") if loading.search(path.read_text())
+    }
+    only_in_a_docstring = {"swin_unetr"}
+    assert "densenet" in found
+    assert found <= behind_an_argument | only_in_a_docstring | {name.rpartition(".")[2] for name in ALWAYS_LOADING}
+
+
+def review(folder, name="review.csv"):
+    with (folder / name).open(newline="") as stream:
+        return {row["case"]: row for row in csv.DictReader(stream)}
+
+
+def test_the_review_has_each_case_with_its_warnings_and_volumes(tmp_path, scans, out, capsys):
+    run = write_run(tmp_path / "run", replace(PLAN, labels=LabelSet({"=1+1": (205,), "b": (850,)}, (205, 850))))
+    nib.save(nib.Nifti1Image(np.zeros((19, 14, 7), np.float32), AFFINE), scans / "007.nii")
+    (scans / "b.nii.gz").write_text("not a scan")
+    with pytest.raises(UserError):
+        predict(run, scans, out)
+    rows = review(out)
+    assert list(rows) == ["'007", "a", "b", "c"]
+    assert list(rows["a"]) == ["case", "warnings", "expected_dice", "'=1+1_ml", "b_ml"]
+    voxel_ml = np.prod(nib.load(out / "a.nii.gz").header.get_zooms()) / 1000
+    assert float(rows["a"]["b_ml"]) == pytest.approx((voxels(out / "a.nii.gz") == 850).sum() * voxel_ml, rel=1e-4)
+    assert rows["b"]["warnings"].startswith("Failed: ") and rows["b"]["b_ml"] == ""
+    assert rows["'007"]["warnings"] == "It is blank: every voxel is 0."
+    assert "Warning: 007: It is blank" in capsys.readouterr().out
+    assert (out / "007.nii.gz").exists()
+    assert cli.run(["evaluate", str(out), str(out), "--out", str(tmp_path / "scores")]) == 0
+
+
+def test_the_review_describes_the_masks_beside_it_after_a_kill(run, scans, out, tmp_path, monkeypatch):
+    other = write_run(tmp_path / "other", seed=1)
+    predict(other, scans, tmp_path / "straight")
+    predict(run, scans, out)
+    assert review(out) != review(tmp_path / "straight")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ReviewTable, "add", Mock(side_effect=KeyboardInterrupt))
+        predict(other, [scans / "a.nii.gz", scans / "b.nii.gz"], out)
+    assert list(review(out)) == ["c"]
+    predict(other, scans / "c.nii.gz", out)
+    predict(other, scans, out, skip_existing=True)
+    assert review(out) == review(tmp_path / "straight")
+
+
+def test_a_table_of_the_users_is_not_taken_for_the_review(run, scans, out):
+    out.mkdir()
+    (out / "review.csv").write_text("case,verdict\na,good\n")
+    predict(run, scans, out)
+    assert (out / "review.csv").read_text() == "case,verdict\na,good\n"
+    assert list(review(out, "review-2.csv")) == ["a", "b", "c"]
+
+
+def test_what_a_killed_command_left_is_cleared_and_a_running_ones_file_is_not(run, scans, out):
+    (out / "probabilities").mkdir(parents=True)
+    left = [out / ".a.nii.gz.0123abcd.partial", out / "probabilities/.z.nii.gz.0123abcd.partial"]
+    for path in (*left, out / ".notes.partial"):
+        path.touch()
+    with atomic_write(out / "busy"):
+        predict(run, scans / "a.nii.gz", out)
+    assert [path.exists() for path in (*left, out / ".notes.partial", out / "busy")] == [False, False, True, True]
+
+
+def test_a_scan_that_runs_out_of_memory_does_not_end_the_rest(run, scans, out, monkeypatch):
+    write_scan(scans / "b.nii.gz", shape=(40, 14, 7))
+    logits = Segmenter._logits
+
+    def greedy(segmenter, image, *arguments):
+        return torch.empty(2**58) if image.shape[1] > 20 else logits(segmenter, image, *arguments)
+
+    monkeypatch.setattr(Segmenter, "_logits", greedy)
+    with pytest.raises(RunFailed, match=r"1 of 3 cases failed:\n  - b: There is not enough memory"):
+        predict(run, scans, out)
+    assert sorted(path.name for path in out.glob("*.gz")) == ["a.nii.gz", "c.nii.gz"]
+
+
+def test_ranks_that_share_a_scan_give_it_up_together(tmp_path, scans, out, jobs):
+    """Of five scans, the last two are shared, and rank 1 runs out of memory in the middle of the first of those."""
+    run = write_run(tmp_path / "run")
+    edit_config(run, model=CONVOLUTION | {"_target_": "greedy.Network"})
+    (tmp_path / "greedy.py").write_text(GREEDY_NETWORK)
+    nib.save(nib.Nifti1Image(np.zeros((60, 14, 7), np.float32), AFFINE), scans / "d.nii")
+    write_scan(scans / "e.nii")
+    job = jobs.start(
+        "predict", run, scans, "--out", out, "--nproc", 3, "--threads", 1, "--device", "cpu", "--trust-code"
+    )
+    assert "1 of 5 cases failed:\n  - d: There is not enough memory" in job.wait(1).output
+    assert sorted(path.name[0] for path in out.glob("*.gz")) == list("abce")
+
+
+@pytest.mark.parametrize(
+    ("folds", "split", "lacking"), [([0, 2], None, "fold-1"), ([0, 1], 3, "fold-2"), ([0, 1], 2, None)]
+)
+def test_an_ensemble_with_a_missing_fold_says_so(tmp_path, scans, out, capsys, folds, split, lacking):
+    for fold in folds:
+        run = write_run(tmp_path / f"cv/fold-{fold}")
+    if split:
+        (run / "split.json").write_text(str([{}] * split))
+    predict(tmp_path / "cv", scans / "a.nii.gz", out)
+    assert re.findall(r"lacks (\S+),", capsys.readouterr().out) == ([lacking] if lacking else [])
