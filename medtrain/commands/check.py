@@ -4,6 +4,7 @@ import argparse
 
 from medtrain import console
 from medtrain.commands.options import add_config_arguments, config_to_run
+from medtrain.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +19,26 @@ def run(arguments: argparse.Namespace) -> int:
         from medtrain.distributed.launch import device_type
         from medtrain.distributed.placement import usable_cores
         from medtrain.planning.describe import describe_plan
+        from medtrain.planning.limits import require_cases_fit
         from medtrain.planning.planner import hardware_of, make_plan
         from medtrain.training.experiment import open_dataset
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)
         hardware = hardware_of(torch.device(device_type(config.launch)))
-        describe_plan(make_plan(dataset, dataset.splits[config.data.fold], config, hardware))
-        if config.trainer.budget:
-            console.say("Training will fit the network, the patches and the steps to trainer.budget.")
-        for warning in dataset.warnings:
-            console.warn(warning)
-        console.say(f"No fault found in {len(dataset.cases)} cases.", style="green")
+        try:
+            plan = make_plan(dataset, dataset.splits[config.data.fold], config, hardware)
+            describe_plan(plan)
+            if config.trainer.budget:
+                console.say("Training will fit the network, the patches and the steps to trainer.budget.")
+            # Not against this machine's memory, since training may run on another.
+            require_cases_fit(dataset.stats, plan, config.data.max_voxels)
+        finally:
+            for warning in dataset.warnings:
+                console.warn(warning)
+        if dataset.warnings:
+            warnings = counted(len(dataset.warnings), "warning")
+            console.say(f"No fault found in {len(dataset.cases)} cases, but read the {warnings} above.", style="yellow")
+        else:
+            console.say(f"No fault found in {len(dataset.cases)} cases.", style="green")
     return 0

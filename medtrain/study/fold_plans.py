@@ -10,7 +10,9 @@ from medtrain.datasets.dataset import Dataset, Split
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.imaging.nifti import ReadOptions
+from medtrain.memory import usable_bytes
 from medtrain.patches.cache import CaseCache, cache_root
+from medtrain.planning.limits import require_cases_fit
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.study.folder import StudyDir
@@ -62,6 +64,7 @@ def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -
 def _plan_for_all(config: Config, dataset: Dataset, world: World) -> Plan:
     trained = tuple(sorted({name for split in dataset.splits for name in split.train}))
     plan = plan_together(config, replace(dataset, splits=(Split(trained, dataset.splits[0].val),)), world)
+    require_cases_fit(dataset.stats, plan, config.data.max_voxels, usable_bytes())
     # Folds that start together would each preprocess every case. CT constants differ by fold, and so do their entries.
     if all(channel.scheme != "ct" for channel in plan.normalization):
         CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data)).fill(trained, world.cores)

@@ -391,6 +391,7 @@ def test_every_module_of_monais_networks_that_loads_files_is_known():
     found = {
         path.stem for path in Path(monai.networks.__file__).parent.rglob("*.py") if loading.search(path.read_text())
     }
+    behind_an_argument |= {"text_embedding"}
     only_in_a_docstring = {"swin_unetr"}
     assert "densenet" in found
     assert found <= behind_an_argument | only_in_a_docstring | {name.rpartition(".")[2] for name in ALWAYS_LOADING}

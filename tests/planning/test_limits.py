@@ -1,0 +1,22 @@
+import pytest
+from plans import case_stats, small_plan
+
+from medtrain.errors import UserError
+from medtrain.planning.limits import require_batch_fits, require_cases_fit
+
+GIB = 2**30
+
+
+def test_a_case_that_resampling_would_blow_up_is_refused_by_name():
+    cases = {"a": case_stats(), "b": case_stats(), "odd": case_stats((128, 128, 128), spacing=(10.0, 10.0, 10.0))}
+    with pytest.raises(UserError, match=r"1 case .*\n.* Case odd .* 1280×1280×1280 .* times the median"):
+        require_cases_fit(cases, small_plan(), 2**31)
+    with pytest.raises(UserError, match=r"Case odd .* needs over 16.8 GB"):
+        require_cases_fit({"odd": cases["odd"]}, small_plan(), 2**31, 4 * GIB)
+
+
+def test_real_use_lies_within_the_limits():
+    whole_body = case_stats((512, 512, 2000), spacing=(0.98, 0.98, 1.0))
+    require_cases_fit({"a": case_stats((300, 300, 100)), "b": whole_body}, small_plan(), 2**31, 16 * GIB)
+    plan = small_plan(patch_size=(192, 192, 192), planned_unet=True, features=(32, 64, 128))
+    require_batch_fits(plan, ranks=1, at_once=2, host_memory=16 * GIB, device_memory=8 * GIB)
