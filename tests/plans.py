@@ -52,6 +52,7 @@ def case_stats(shape=(35, 50, 36), **changes):
         label_centres={1: (0.5, 0.5, 0.5), 2: (0.5, 0.5, 0.5)},
         label_thickness={1: (7.0, 7.0, 7.0), 2: (7.0, 7.0, 7.0)},
         label_parts={1: (900,), 2: (800,)},
+        foreground_parts=(900, 800, 700),
         content=tuple((0, edge) for edge in shape),
         labelled_outside_content=0,
         intensity_percentiles=((7.0, 100.0, 200.0, 300.0, 690.0),),

@@ -58,6 +58,8 @@ class CaseStats:
     """Each label value's mean length of an unbroken run along each axis, in mm."""
     label_parts: dict[int, tuple[int, ...]]
     """The voxel counts of each label value's connected parts, the largest first."""
+    foreground_parts: tuple[int, ...]
+    """The same for all labels together."""
     content: tuple[tuple[int, int], ...]
     """Per axis, where the scan starts and stops once its blank border is left out."""
     labelled_outside_content: int

@@ -83,6 +83,7 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
         label_centres=centres,
         label_thickness=_label_thickness(label, counts),
         label_parts=_label_parts(label.voxels),
+        foreground_parts=_label_parts(labelled.view(np.uint8)).get(1, ()),
         content=tuple((edge.start, edge.stop) for edge in content),
         labelled_outside_content=foreground - int(np.count_nonzero(labelled[content])),
         intensity_percentiles=tuple(map(intensity_percentiles, image.voxels)),

@@ -111,12 +111,12 @@ def _checked_difference(model: bytes, network: torch.nn.Module, plan: Plan, targ
     batches = [_patches(count, plan) for count in _CHECKED_BATCHES]
     try:
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-        found = np.concatenate([session.run([OUTPUT], {INPUT: batch.numpy()})[0] for batch in batches])
+        found = np.concatenate([session.run([OUTPUT], {INPUT: batch.numpy()})[0].ravel() for batch in batches])
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise UserError(
             f"onnxruntime cannot run {target} on batches of any size, so nothing was written: {_first_line(error)}"
         ) from None
-    expected = torch.cat([network(batch) for batch in batches]).numpy()
+    expected = torch.cat([network(batch).flatten() for batch in batches]).numpy()
     difference = float(np.abs(found - expected).max() / (np.abs(expected).max() or 1))
     if not difference <= TOLERANCE:
         raise RunFailed(

@@ -40,9 +40,9 @@ STEPS = (
     "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
     "channel, paint its output_values entry where the probability is above 0.5.",
     "Put the mask back into the uncropped scan, which is 0 elsewhere.",
-    "postprocessing: for each rule's value, remove 26-connected parts under smallest_ml. With most_parts, keep that "
-    "many of the largest, and others only if their bounding box is within 10 mm or one voxel of a kept part's on every "
-    "axis. An ensemble takes the most lenient of its members' rules.",
+    "postprocessing: for each rule's value (null: all values together), remove 26-connected parts under smallest_ml. "
+    "With most_parts, keep that many of the largest, and others only if their bounding box is within 10 mm or one "
+    "voxel of a kept part's on every axis. An ensemble takes the most lenient of its members' rules.",
     "Turn the axes back.",
 )
 

@@ -19,7 +19,8 @@ NEAR_MM = 10.0
 class PartRule:
     """Which connected parts of one label value a mask keeps."""
 
-    value: int
+    value: int | None
+    """`None` for all labels together."""
     most_parts: int | None
     """`None` for a label that may have any number, such as lesions."""
     smallest_ml: float
@@ -41,9 +42,16 @@ def remove_stray_parts(mask: np.ndarray, labels: LabelSet, rules: Sequence[PartR
     """Turn the parts that the rules do not allow into background, in place."""
     boxes = _value_boxes(mask, labels) if rules else {}
     for rule in rules:
-        if rule.value in boxes:
+        if rule.value is None and boxes:
+            region = mask[enclosing(boxes.values())]
+            inside = region != 0
+        elif rule.value in boxes:
             region = mask[boxes[rule.value]]
-            parts = cc3d.connected_components(region == rule.value, connectivity=26)
+            inside = region == rule.value
+        else:
+            continue
+        if inside.any():
+            parts = cc3d.connected_components(inside, connectivity=26)
             region[_stray(parts, rule, spacing)[parts]] = 0
 
 

@@ -42,6 +42,10 @@ def _position(plan: Plan) -> str:
 def _postprocessing(plan: Plan) -> str:
     if not plan.postprocessing:
         return "kept"
-    limited = sum(rule.most_parts is not None for rule in plan.postprocessing)
-    distant = f", and distant ones of {counted(limited, 'label')} that had one or two" if limited else ""
-    return f"those far smaller than any in the training labels are removed{distant}"
+    own = [rule for rule in plan.postprocessing if rule.value is not None]
+    removed = ["those far smaller than in the training labels"] if own else []
+    if len(own) < len(plan.postprocessing):
+        removed.append("those away from the one body that the labels form")
+    if limited := sum(rule.most_parts is not None for rule in own):
+        removed.append(f"extra ones of {counted(limited, 'label')} with one or two")
+    return f"removed: {'; '.join(removed)}"

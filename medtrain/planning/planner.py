@@ -34,6 +34,7 @@ SMALLEST_BATCH = 2
 WIDE_NETWORK = 32
 RATE_TIMES_WIDTH = 0.064
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
+WHOLE_SCAN_COVERAGE = 0.5
 LABELS_THAT_CROWD = 4
 """With this many labels, plain Dice lets the small ones go unlearned for long."""
 WINDOW_VOXELS, WINDOW_LOGITS = 2**21, 2**26
@@ -138,19 +139,22 @@ def _for_planned_unet(
     plan: Plan, config: Config, recipe: Recipe, cases: Sequence[CaseStats], typical_shape: Sequence[int]
 ) -> Plan:
     """The choices that suit medtrain's own network, and that another one might not bear."""
-    # Instance norm makes a window of mere background look like any other, unless windows are large. Batch norm does
-    # not, but it mixes samples, which exact mode forbids.
-    norm = "instance" if recipe.full_resolution else "none" if config.trainer.exact else "batch"
+    coverage = np.minimum(np.divide(plan.patch_size, typical_shape), 1)
+    # Instance norm blows a window of mere background up until it looks like anatomy, so it needs large windows. Batch
+    # norm does not, but it mixes samples, which exact mode forbids.
+    if recipe.full_resolution or coverage.prod() >= WHOLE_SCAN_COVERAGE:
+        norm = "instance"
+    else:
+        norm = "none" if config.trainer.exact else "batch"
     norm = _model_argument(config, "norm") or norm
     strides = tuple(map(tuple, _model_argument(config, "pooling") or plan.strides))
     position_axes: tuple[str, ...] = ()
     # Another transform or objective could move or scale the patch, and leave its position behind.
     if (config.transforms["_target_"], config.objective["_target_"]) == ("medtrain.Augment", "medtrain.Supervised"):
-        coverage = np.divide(plan.patch_size, typical_shape).tolist()
-        position_axes = telling_axes(cases, plan.labels.values[1:], coverage, plan.mirror_axes, plan.crop)
+        position_axes = telling_axes(cases, plan.labels.values[1:], coverage.tolist(), plan.mirror_axes, plan.crop)
     # Where stray parts can be removed afterwards, the network needs to see less of the background.
-    organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts]
-    on_labels = 0.85 if len(organs) == len(plan.labels.structures) else 0.6
+    organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts and rule.value]
+    on_labels = 0.75 if len(organs) == len(plan.labels.structures) else 0.5
     return replace(
         plan,
         planned_unet=True,

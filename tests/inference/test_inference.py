@@ -259,6 +259,12 @@ def test_stray_parts_go_by_rule_and_a_piece_near_the_main_part_stays(rule, kept)
     assert mask[-1] == 850
 
 
+def test_a_false_part_that_is_larger_than_the_true_one_goes_if_it_lies_away_from_the_other_labels():
+    mask = line(850, 850, 850, 205, *[0] * 20, 205, 205)
+    remove_stray_parts(mask, label_set(205, 850), [PartRule(None, 1, 0), PartRule(205, 1, 0)], (1, 1, 1))
+    assert np.flatnonzero(mask).tolist() == [0, 1, 2, 3]
+
+
 def test_an_ensemble_removes_only_what_all_its_members_would():
     first = [PartRule(1, 1, 0.5), PartRule(2, 1, 0.1), PartRule(3, 1, 0.1)]
     second = [PartRule(1, 2, 0.2), PartRule(2, None, 0.3)]

@@ -85,6 +85,13 @@ def test_postprocessing_follows_the_training_labels():
     assert plan_for([pair] * 5, labels=LabelSet({"whole": (1, 2), "core": (2,)}, (1, 2))).postprocessing == ()
 
 
+def test_labels_that_form_one_body_get_a_rule_together_unless_no_case_shows_them_all():
+    heart = case_stats(foreground_parts=(1700,))
+    assert plan_for([heart] * 5).postprocessing[0] == PartRule(None, 1, 0)
+    apart = [replace(heart, label_parts={value: (900,)}) for value in (1, 2)] * 5
+    assert [rule.value for rule in plan_for(apart).postprocessing] == [1, 2]
+
+
 @pytest.mark.parametrize("padding", [-1024.0, -3024.0, -32768.0])
 def test_ct_is_known_under_any_padding_and_keeps_soft_tissue_apart_beside_bone(padding):
     labelled = np.concatenate([np.linspace(20, 60, 100), np.linspace(200, 1500, 100)])
@@ -101,5 +108,5 @@ def test_ct_is_known_under_any_padding_and_keeps_soft_tissue_apart_beside_bone(p
 
 
 def test_exact_mode_gets_a_network_and_a_loss_that_keep_samples_apart():
-    plain, exact = plan_for(), plan_for(trainer=TrainerConfig(exact=True))
+    plain, exact = plan_for([ORGANS]), plan_for([ORGANS], trainer=TrainerConfig(exact=True))
     assert (plain.norm, plain.batch_dice, exact.norm, exact.batch_dice) == ("batch", True, "none", False)
