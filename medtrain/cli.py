@@ -13,7 +13,9 @@ from typing import NoReturn
 
 from medtrain import __version__, console
 from medtrain.config.catalog import overview
+from medtrain.distributed.signals import STOP_SIGNALS
 from medtrain.errors import Interrupted, MedtrainError, UserError, suggest
+from medtrain.memory import is_out_of_memory, out_of_memory_message
 
 COMMANDS = {
     "train": "Train a network, or resume a run.",
@@ -27,37 +29,36 @@ COMMANDS = {
 }
 
 
-def main() -> NoReturn:
-    """Run the command line as a whole process."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+def main(own_modules_first: bool = False) -> NoReturn:
+    """Run the command line as a whole process. `python -m` lets the current folder's modules hide installed ones."""
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: _exit_now(128 + received))
     # torch's C++ warnings repeat on every rank, and would bury a job's first cause under connection errors.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Idle OpenMP threads spin for long by default. On shared cores, that starves the thread that they wait for.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # `python -m` finds modules in the current folder; the installed script must find the same ones.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    code = run(sys.argv[1:])
+    # A user's handler may print too.
+    sys.stdout, sys.stderr = (stream and console.Forgiving(stream) for stream in (sys.stdout, sys.stderr))
+    code = run(sys.argv[1:], own_modules_first)
     if code == 0:
         sys.exit(0)
     # After a failure, an orderly exit could wait for ever on a thread that is stuck in a collective.
     _exit_now(code)
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str], own_modules_first: bool = False) -> int:
     try:
-        return _dispatch(argv)
+        return _dispatch(argv, own_modules_first)
     except MedtrainError as error:
         _let_first_rank_speak(error)
         console.report_error(str(error))
         return error.exit_code
-    except Exception:
-        console.report_error(traceback.format_exc())
+    except Exception as error:
+        console.report_error(out_of_memory_message(error) if is_out_of_memory(error) else traceback.format_exc())
         return 1
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+def _dispatch(argv: Sequence[str], own_modules_first: bool) -> int:
     if not argv or argv[0].startswith("-"):
         parser = _main_parser()
         parser.parse_args(argv)
@@ -71,7 +72,15 @@ def _dispatch(argv: Sequence[str]) -> int:
         prog=f"medtrain {name}", description=COMMANDS[name], formatter_class=argparse.RawDescriptionHelpFormatter
     )
     command.add_arguments(parser)
-    return int(command.run(parser.parse_intermixed_args(argv[1:])))
+    arguments = parser.parse_intermixed_args(argv[1:])
+    # Only a command that builds the user's own components may import from here, which can be a stranger's run folder.
+    wants_own_modules = "overrides" in arguments or getattr(arguments, "trust_code", False)
+    if not wants_own_modules:
+        # Spawned ranks would import from here before they are given this process's path.
+        os.environ.setdefault("PYTHONSAFEPATH", "1")
+    elif str(Path.cwd()) not in sys.path:
+        sys.path.insert(0 if own_modules_first else len(sys.path), str(Path.cwd()))
+    return int(command.run(arguments))
 
 
 def _main_parser() -> argparse.ArgumentParser:

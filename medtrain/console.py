@@ -1,11 +1,14 @@
 """What a person sees. Only one rank of a job speaks, and users' text is never read as markup."""
 
+import errno
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -16,7 +19,55 @@ from medtrain import heartbeat
 T = TypeVar("T")
 PLAIN_LINE_SECONDS = 10
 
-terminal = Console(markup=False, emoji=False, highlight=False)
+_READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.EBADF)
+
+
+class Forgiving:
+    """A text stream that outlives its reader, as after `| head` or a dropped ssh session, and takes any character."""
+
+    def __init__(self, stream: IO[str], is_expendable: bool = False) -> None:
+        """An expendable stream also outlives a full disk."""
+        self._stream = stream
+        self._is_expendable = is_expendable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with self._dropping_output():
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping_output():
+            self._stream.flush()
+
+    @contextmanager
+    def _dropping_output(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _READER_IS_GONE:
+                # Whatever else writes to it, such as C code or Python's own exit, then succeeds too.
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+            elif not self._is_expendable:
+                raise
+
+
+class Terminal(Console):
+    """What it shows is never worth a run."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return Forgiving(super().file, is_expendable=True)
+
+
+terminal = Terminal()
 if not terminal.is_terminal:
     terminal.width = 200  # A log file has no width to fit, so its rows are not folded.
 log = logging.getLogger("medtrain")
@@ -60,15 +111,16 @@ def report_error(message: str) -> None:
     stop_display()
     if _reports_errors is not False:
         # One write, so that another process's output cannot land in the middle.
-        sys.stderr.write(f"medtrain: {message.rstrip()}\n")
-        sys.stderr.flush()
+        errors = Terminal(stderr=True).file
+        errors.write(f"medtrain: {message.rstrip()}\n")
+        errors.flush()
 
 
 def close() -> None:
     """Leave the terminal in order before an exit that skips Python's own clean-up."""
     stop_display()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        Forgiving(stream, is_expendable=True).flush()
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

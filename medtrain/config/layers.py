@@ -18,8 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from medtrain.config.catalog import CONFIG_DIR, PRESETS, options
 from medtrain.config.schema import COMPONENT_GROUPS, NAMED_COMPONENTS
 from medtrain.config.settings import SECTIONS, SETTINGS, absolute_path, unknown_key
+from medtrain.config.yaml_limits import MOST_YAML_BYTES, require_within_limits
 from medtrain.errors import UserError, suggest
-from medtrain.files import read_text, require_format
+from medtrain.files import nested_too_deeply, read_text, require_format
 
 CONFIG_FORMAT = 1
 _NAMED_ENTRIES = ("data.labels.", "data.images.", "data.series.", "data.aliases.")
@@ -175,8 +176,12 @@ def _find(group: str, name: str, inheritors: tuple[Path, ...]) -> Path:
 def read_yaml(path: Path) -> dict[str, Any]:
     """A file's mapping, with interpolations left as they are."""
     try:
-        content = OmegaConf.create(read_text(path))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        text = read_text(path, MOST_YAML_BYTES)
+        require_within_limits(text, path)
+        content = OmegaConf.create(text)
+    except RecursionError:  # from interpolations within interpolations
+        raise nested_too_deeply(path) from None
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
         raise UserError(f"{path} is not a valid YAML config. Fix it here: {error}") from None
     if not isinstance(content, DictConfig):
         raise UserError(f"{path} holds a list, but a config is made of `key: value` lines.")

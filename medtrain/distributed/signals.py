@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# A dropped ssh session sends SIGHUP. Under `nohup` that is ignored, and must stay so.
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, *_HANG_UP)
 _PR_SET_PDEATHSIG = 1
 # Wrappers such as `make` pass on a Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 0.1

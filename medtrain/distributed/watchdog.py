@@ -20,6 +20,7 @@ from medtrain.distributed.board import Board, Status, Verdict
 from medtrain.distributed.placement import Placement
 from medtrain.distributed.signals import SignalListener, signal_name
 from medtrain.errors import Interrupted, MedtrainError
+from medtrain.memory import is_out_of_memory, out_of_memory_message
 
 TICK = 0.5
 CURIOUS_AFTER = 2.0
@@ -106,6 +107,8 @@ class Watchdog:
         console.log.error(details)
         if isinstance(error, MedtrainError):
             return Verdict(f"rank {rank}: {error}" if rank else str(error), error.exit_code, rank)
+        if is_out_of_memory(error):
+            return Verdict(f"rank {rank}: {out_of_memory_message(error)}", author=rank)
         if str(error).startswith("DataLoader worker (pid"):
             # torch raises this wherever the main thread happens to be, so its traceback says nothing.
             return Verdict(f"rank {rank}: {str(error).strip()} If memory ran out, lower data.workers.", author=rank)
@@ -196,8 +199,7 @@ class Watchdog:
             if self.stop_signal and self._saves_on_signal and not announced:
                 announced = True
                 again = " Ctrl-C again ends it at once." if self.stop_signal == signal.SIGINT else ""
-                with suppress(OSError):
-                    console.say(f"{signal_name(self.stop_signal)}: saving at the next step.{again}")
+                console.say(f"{signal_name(self.stop_signal)}: saving at the next step.{again}")
         return None
 
     def _own_verdict(self) -> Verdict | None:

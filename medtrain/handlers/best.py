@@ -11,7 +11,8 @@ from medtrain import console
 from medtrain.distributed.world import World
 from medtrain.handlers.checkpoint import CheckpointWriter
 from medtrain.handlers.events import RunEvents
-from medtrain.runs.weights import snapshot
+from medtrain.runs.folder import writing
+from medtrain.runs.weights import Damaged, read_checkpoint, snapshot
 
 
 class KeepBest:
@@ -26,6 +27,7 @@ class KeepBest:
         self.step: int | None = None
 
     def attach(self, trainer: SupervisedTrainer) -> None:
+        trainer.add_event_handler(RunEvents.RUN_OPENED, self._forget_what_was_undone)
         trainer.add_event_handler(RunEvents.SCORED, self._compare)
 
     def state_dict(self) -> dict[str, Any]:
@@ -34,6 +36,26 @@ class KeepBest:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.dice = state["best_dice"]
         self.step = state["best_step"]
+
+    def _forget_what_was_undone(self, trainer: SupervisedTrainer) -> None:
+        """A run that falls back to an older checkpoint may find weights from the steps after it."""
+        if self._world.on_main(lambda: self._remove_unless_from(trainer.state.iteration)):
+            self.dice = self.step = None
+
+    def _remove_unless_from(self, last_step: int) -> bool:
+        if not self._path.exists():
+            return False
+        try:
+            step = read_checkpoint(self._path)["step"]
+            if step <= last_step:
+                return False
+            cause = f"{self._path} is from step {step}, and the run goes on from step {last_step}."
+        except Damaged as error:
+            cause = str(error)
+        console.warn(f"{cause} It is removed, and the next validation chooses the best weights anew.")
+        with writing(self._path):
+            self._path.unlink()
+        return True
 
     def _compare(self, trainer: SupervisedTrainer) -> None:
         step, dice = trainer.state.iteration, trainer.state.validation.mean_dice

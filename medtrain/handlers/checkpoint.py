@@ -31,7 +31,11 @@ class SavedState(Protocol):
 
 @dataclass(kw_only=True, eq=False)
 class Checkpoint:
-    """Saves when the vote says that it is time, at each multiple of `every_steps`, and when the loop ends."""
+    """Saves when the vote says that it is time, at each multiple of `every_steps`, and when the loop ends.
+
+    It also saves before each validation. So a failure there costs no training, and no kill can undo the step whose
+    weights are in `best.pt`.
+    """
 
     run: RunDir
     every_steps: int | None
@@ -49,9 +53,9 @@ class Checkpoint:
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
         trainer.add_event_handler(RunEvents.STEP_ENDED, self._save_if_due)
-        # Before the last validation, so that a failure there costs no training, and again with what it found.
+        trainer.add_event_handler(RunEvents.VALIDATION_DUE, self._save_and_wait)
         trainer.add_event_handler(RunEvents.LOOP_ENDED, self._save_if_new)
-        trainer.add_event_handler(RunEvents.RUN_CLOSING, self._finish)
+        trainer.add_event_handler(RunEvents.RUN_CLOSING, self._save_and_wait)
 
     def _start(self) -> None:
         self.resources.enter_context(self.writer)
@@ -63,9 +67,10 @@ class Checkpoint:
         if self.vote.is_time_to_save or is_at_multiple:
             self._save_if_new()
 
-    def _finish(self) -> None:
+    def _save_and_wait(self) -> None:
         self._save_if_new()
-        self.world.on_main(self.writer.wait)
+        with self.stopwatch.measuring("saving"):
+            self.world.on_main(self.writer.wait)
 
     def _save_if_new(self) -> None:
         progress = self.state.progress_state()

@@ -14,6 +14,7 @@ from medtrain.handlers.best import KeepBest
 from medtrain.handlers.checkpoint import require_finite
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.handlers.soundness import has_results
 from medtrain.handlers.validate import Validate
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, writing
@@ -47,7 +48,7 @@ class Results:
 
     def _recall_if_finished(self) -> None:
         step = self.progress.step
-        if not self.progress.is_over or not self.world.on_main(lambda: self.run.is_completed_at(step)):
+        if not self.progress.is_over or not self.world.on_main(lambda: has_results(self.run, step)):
             return
         self.progress.finished_before = True
         self.summary = self.world.on_main(lambda: self.run.read_summary() or {})

@@ -88,11 +88,6 @@ class RunDir:
         names = (re.fullmatch("fold-(0|[1-9][0-9]*)", entry.name) for entry in self.path.glob("fold-*/"))
         return {number: self.fold(number) for number in sorted(int(name[1]) for name in names if name)}
 
-    def is_completed_at(self, step: int) -> bool:
-        summary = self.read_summary() or {}
-        is_this_end = summary.get("status") == "completed" and summary.get("step") == step
-        return is_this_end and self.model.exists() and self.cases.exists()
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder for this job. The system drops the lock when its holder dies, however it dies."""

@@ -10,8 +10,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from rich.console import Console
-
 from medtrain import console
 from medtrain.config.schema import LaunchConfig
 from medtrain.distributed.board import Verdict
@@ -20,6 +18,7 @@ from medtrain.distributed.launch import device_type
 from medtrain.distributed.placement import environment_with
 from medtrain.distributed.signals import STOP_SIGNALS, SignalListener, die_with_parent, follow_parent, signals_held
 from medtrain.errors import MedtrainError, RunFailed
+from medtrain.memory import is_out_of_memory, out_of_memory_message
 
 T = TypeVar("T")
 
@@ -117,8 +116,9 @@ def _run_task(task: Callable[[], Any], sender: Connection, parent: int, log: Pat
         answer = task(), None
     except MedtrainError as error:
         answer = None, error
-    except Exception:
-        answer = None, RunFailed(traceback.format_exc().rstrip())
+    except Exception as error:
+        cause = out_of_memory_message(error) if is_out_of_memory(error) else traceback.format_exc().rstrip()
+        answer = None, RunFailed(cause)
     if log and answer[1]:
         console.report_error(str(answer[1]))
     console.close()
@@ -131,4 +131,4 @@ def _send_output_to(log: Path) -> None:
         for descriptor in (1, 2):
             os.dup2(stream.fileno(), descriptor)
     # The old console has already adopted the terminal's colours and width.
-    console.terminal = Console(markup=False, emoji=False, highlight=False, width=200, force_terminal=False)
+    console.terminal = console.Terminal(width=200, force_terminal=False)

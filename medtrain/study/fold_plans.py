@@ -9,6 +9,8 @@ from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset, Split
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
+from medtrain.handlers.checkpoint import newest_checkpoint
+from medtrain.handlers.soundness import has_description, has_results
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.memory import usable_bytes
 from medtrain.patches.cache import CaseCache, cache_root
@@ -44,8 +46,8 @@ def prepare_folds(config: Config, dataset: Dataset, folder: StudyDir) -> list[Fo
 def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -> list[Fold]:
     runs = [folder.fold(number) for number in range(len(dataset.splits))]
     # The folds that have begun set the geometry, though another machine might plan otherwise.
-    begun = [run for run in runs if run.saved_checkpoints() and run.plan.exists()]
-    plan = Plan.load(begun[0].plan) if begun else _plan_for_all(config, dataset, world)
+    begun = next(filter(None, map(newest_checkpoint, runs)), None)
+    plan = Plan.from_json(begun["plan"]) if begun else _plan_for_all(config, dataset, world)
     # An ensemble needs one grid. Of the labels, it reflects only their typical thickness over all cases.
     data = replace(
         config.data,
@@ -73,4 +75,6 @@ def _plan_for_all(config: Config, dataset: Dataset, world: World) -> Plan:
 
 def _is_finished(run: RunDir, config: Config, dataset: Dataset) -> bool:
     _, checkpoint = find_resume_point(run, config, dataset)
-    return checkpoint is not None and "extended_from" not in checkpoint and run.is_completed_at(checkpoint["step"])
+    if checkpoint is None or "extended_from" in checkpoint:
+        return False
+    return has_description(run) and has_results(run, checkpoint["step"])

@@ -73,7 +73,11 @@ class SweepJob:
 
 
 def forget_jobs(folder: StudyDir) -> None:
-    shutil.rmtree(folder.path / _RECORDS, ignore_errors=True)
+    """A record that stayed would be listed as a job of this sweep."""
+    records = folder.path / _RECORDS
+    if records.exists():
+        with writing(records):
+            shutil.rmtree(records)
 
 
 def tabulate_jobs(folder: StudyDir, status: str) -> None:

@@ -489,3 +489,11 @@ def test_an_ensemble_with_a_missing_fold_says_so(tmp_path, scans, out, capsys, f
         (run / "split.json").write_text(str([{}] * split))
     predict(tmp_path / "cv", scans / "a.nii.gz", out)
     assert re.findall(r"lacks (\S+),", capsys.readouterr().out) == ([lacking] if lacking else [])
+
+
+def test_no_module_in_a_run_folder_is_imported_from_inside_it(run, scans, out):
+    for name in ("einops", "rich", "argparse"):
+        (run / f"{name}.py").write_text(f"open('{name}.ran', 'w').close()\nraise ImportError")
+    command = [sys.executable, "-m", "medtrain", "predict", ".", scans / "a.nii.gz", "--out", out, "--device", "cpu"]
+    subprocess.run(command, cwd=run, check=True, capture_output=True, timeout=240)
+    assert not list(run.glob("*.ran"))

@@ -190,7 +190,8 @@ def test_nothing_is_overwritten_without_a_sound_checkpoint(train, interrupt, tmp
 
 def test_a_new_start_does_not_inherit_the_best_weights_of_one_that_left_no_checkpoint(interrupt):
     run = interrupt(5, "validation.every_steps=2")
-    newest(run).unlink()
+    for checkpoint in run.glob("checkpoints/step-*.pt"):
+        checkpoint.unlink()
     assert (run / "checkpoints" / "best.pt").exists()
     interrupt(1, "seed=7")
     assert not (run / "checkpoints" / "best.pt").exists()

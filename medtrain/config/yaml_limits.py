@@ -1,0 +1,53 @@
+"""Measuring a YAML text before anything is built from it. A few lines of aliases can stand for billions of values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from medtrain.errors import UserError
+from medtrain.files import DEEPEST_NESTING, nested_too_deeply
+
+MOST_YAML_BYTES = 2**20
+MOST_YAML_VALUES = 50_000
+
+
+@dataclass
+class _Node:
+    anchor: str | None
+    values: int = 1
+    depth: int = 0
+    """The levels of lists and mappings in it."""
+
+
+def require_within_limits(text: str, path: Path) -> None:
+    """Each alias counts as all that it stands for."""
+    anchored: dict[str, _Node] = {}
+    unfinished = [_Node(None)]
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append(_Node(event.anchor, depth=1))
+            if len(unfinished) - 1 > DEEPEST_NESTING:
+                raise nested_too_deeply(path)
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            node = unfinished.pop()
+        elif isinstance(event, yaml.ScalarEvent):
+            node = _Node(event.anchor)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(each.anchor == event.anchor for each in unfinished):
+                raise UserError(f"{path} has the alias *{event.anchor} inside its own anchor. Remove it.")
+            node = anchored.get(str(event.anchor), _Node(None))  # The loader reports an unknown one.
+        else:
+            continue
+        if node.anchor:
+            anchored[node.anchor] = node
+        parent = unfinished[-1]
+        parent.values += node.values
+        parent.depth = max(parent.depth, node.depth + 1)
+        if len(unfinished) - 1 + node.depth > DEEPEST_NESTING:
+            raise nested_too_deeply(path)
+        if parent.values > MOST_YAML_VALUES:
+            raise UserError(
+                f"{path} has over {MOST_YAML_VALUES:,} values, with its aliases written out. Check that it is a config."
+            )

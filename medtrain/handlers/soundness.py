@@ -1,0 +1,51 @@
+"""Whether the files that a checkpoint can rebuild are whole. Those that are not are written again."""
+
+from typing import Any
+
+from medtrain.config.layers import read_yaml
+from medtrain.config.schema import COMPONENT_GROUPS, NAMED_COMPONENTS
+from medtrain.errors import UserError
+from medtrain.files import read_json, require_format
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import SUMMARY_FORMAT, RunDir
+from medtrain.runs.weights import read_weights
+from medtrain.scoring.metrics import Outcome
+from medtrain.scoring.summary import MEASURES
+from medtrain.scoring.table import read_cases
+
+_SUMMARY_KEYS = {"cases", "metrics", "seconds", "train_seconds", "patches_per_second", "best", "data_fingerprint"}
+
+
+def has_description(run: RunDir) -> bool:
+    """Whether `plan.json`, `split.json` and `config.yaml` can be read."""
+    try:
+        Plan.load(run.plan)
+        read_json(run.split)
+        # YAML that is cut short is often valid still, but lacks the sections at its end.
+        return read_yaml(run.config).keys() >= {*COMPONENT_GROUPS, *NAMED_COMPONENTS}
+    except UserError:
+        return False
+
+
+def has_results(run: RunDir, step: int) -> bool:
+    """Whether the run ended at `step`, and `summary.json`, `cases.csv` and `model.pt` are as it wrote them."""
+    try:
+        summary = read_json(run.summary)
+        read_weights(run.model)
+        rows = len(read_cases(run.cases))
+    except UserError:
+        return False
+    if not isinstance(summary, dict) or "format" not in summary:
+        return False
+    require_format(summary["format"], SUMMARY_FORMAT, run.summary)
+    return (summary.get("status"), summary.get("step")) == ("completed", step) and _is_whole(summary, rows)
+
+
+def _is_whole(summary: dict[str, Any], rows: int) -> bool:
+    try:
+        labels = {"mean", *summary["outcomes"]}
+        tables = [*(summary[measure] for measure in MEASURES), summary["intervals"]["dice"]]
+        counted = sum(counts.get(outcome, 0) for counts in summary["outcomes"].values() for outcome in Outcome)
+        return summary.keys() >= _SUMMARY_KEYS and all(table.keys() >= labels for table in tables) and counted == rows
+    except (KeyError, TypeError, AttributeError):
+        return False
