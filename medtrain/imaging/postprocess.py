@@ -51,7 +51,7 @@ def remove_stray_parts(mask: np.ndarray, labels: LabelSet, rules: Sequence[PartR
         else:
             continue
         if inside.any():
-            parts = cc3d.connected_components(inside, connectivity=26)
+            parts = connected_parts(inside)
             region[_stray(parts, rule, spacing)[parts]] = 0
 
 
@@ -79,10 +79,16 @@ def _value_boxes(mask: np.ndarray, labels: LabelSet) -> dict[int, Box]:
     return {labels.values[index]: box for index, box in class_boxes(labels.to_indices(mask)).items()}
 
 
+def connected_parts(mask: np.ndarray) -> np.ndarray:
+    """The 26-connected parts of a boolean volume, numbered from 1."""
+    # As bytes, because cc3d's own path for booleans fails on some volumes that are one voxel thin.
+    return cc3d.connected_components(mask.view(np.uint8), connectivity=26)
+
+
 def largest_part(mask: np.ndarray) -> np.ndarray:
     """The largest 26-connected part of a boolean volume."""
-    parts, count = cc3d.connected_components(mask, connectivity=26, return_N=True)
-    if count < 2:
+    parts = connected_parts(mask)
+    if parts.max() < 2:
         return mask
     sizes = np.bincount(parts[mask])
     return parts == sizes.argmax()

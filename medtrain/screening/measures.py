@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import cc3d
 import numpy as np
 
 from medtrain.datasets.dataset import PERCENTILES, CaseStats
 from medtrain.datasets.statistics import intensity_percentiles
 from medtrain.imaging.content import content_box
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import connected_parts
 from medtrain.imaging.resampling import class_boxes
 
 SPECK_SHARE = 0.02
@@ -124,7 +124,7 @@ def structures_of_mask(mask: np.ndarray, spacing: Sequence[float], labels: Label
     parts = {}
     for index, box in class_boxes(labels.to_indices(mask)).items():
         if index != labels.ignore_index:
-            numbered = cc3d.connected_components(mask[box] == labels.values[index], connectivity=26)
+            numbered = connected_parts(mask[box] == labels.values[index])
             parts[labels.values[index]] = np.bincount(numbered[numbered > 0].astype(np.int64))[1:].tolist()
     return _structures({value: sum(sizes) for value, sizes in parts.items()}, parts, spacing, labels)
 

@@ -1,5 +1,6 @@
 """`predict` says when a scan or its mask is unlike the training data."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -9,8 +10,10 @@ import pytest
 from nifti_files import checked
 from phantoms import phantom, write_phantoms
 from plans import CPU
+from scipy import ndimage
 
 from medtrain import UserError, load_config
+from medtrain.imaging.postprocess import connected_parts
 from medtrain.inference.screening import Screen
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import make_plan
@@ -105,3 +108,10 @@ def test_a_damaged_profile_is_refused(plans, tmp_path, change):
     (tmp_path / "plan.json").write_text(json.dumps(stored | {"profile": stored["profile"] | change}))
     with pytest.raises(UserError, match="is damaged"):
         Plan.load(tmp_path / "plan.json")
+
+
+def test_the_parts_of_any_thin_structure_can_be_counted():
+    for bits in itertools.product([False, True], repeat=7):
+        for shape in itertools.permutations((7, 1, 1)):
+            mask = np.reshape(bits, shape)
+            assert connected_parts(mask).max() == ndimage.label(mask, np.ones((3, 3, 3)))[1]
