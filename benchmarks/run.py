@@ -40,7 +40,6 @@ class Scale:
     untimed_steps: int
     unet128_steps: int
     stock_seconds: tuple[int, ...]
-    budgets: tuple[str, ...]
 
 
 SCALES = {
@@ -49,14 +48,12 @@ SCALES = {
         untimed_steps=1,
         unet128_steps=4,
         stock_seconds=(15, 30, 60, 120, 200, 300),
-        budgets=("30s", "5m"),
     ),
     "cuda": Scale(
         benchmarks=("unet128", "planned", "predict", "dice"),
         untimed_steps=10,
         unet128_steps=40,
         stock_seconds=(5, 10, 20, 30),
-        budgets=("30s",),
     ),
 }
 
@@ -162,24 +159,10 @@ class Bench:
         show_pairs("MS prediction time, stock / medtrain", "s", self.in_turn(theirs, ours))
 
     def dice(self):
+        """The stock script's side. quality.py has medtrain's."""
         root, split = self.options.data / "Task04_Hippocampus", self.options.data / "hippocampus_split.json"
         stock = self.stock("hippocampus", root, split, *self.scale.stock_seconds)
         print("stock:", ", ".join(f"{point['dice']:.4f} after {point['seconds']:.0f} s" for point in stock), flush=True)
-        ours = {}
-        for budget in self.scale.budgets:
-            for seed in range(self.options.rounds):
-                run = self.train(f"data.root={root}", f"data.split={split}", f"trainer.budget={budget}", f"seed={seed}")
-                summary = json.loads((run / "summary.json").read_text())
-                ours.setdefault(budget, []).append(
-                    {"seconds": summary["train_seconds"], "dice": summary["dice"]["mean"]}
-                )
-                print(
-                    f"budget {budget}, seed {seed}:",
-                    *(summary[key] for key in ("dice", "step", "train_seconds")),
-                    flush=True,
-                )
-            print(f"budget {budget}: mean Dice {statistics.fmean(point['dice'] for point in ours[budget]):.4f}")
-        plot(stock, ours, self.options.plot)
 
 
 def show_pairs(title, unit, pairs):
@@ -194,28 +177,13 @@ def show(title, ratios, detail=""):
     print(f"{title}: {statistics.median(ratios):.3f}× ({spread}) {detail}", flush=True)
 
 
-def plot(stock, ours, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(*zip(*[(point["seconds"], point["dice"]) for point in stock], strict=True), "o-", color="grey")
-    points = [(point["seconds"], point["dice"]) for runs in ours.values() for point in runs]
-    axes.plot(*zip(*points, strict=True), "o", color="tab:blue")
-    axes.legend(["Stock MONAI script, one run", "medtrain, one run per point"], loc="lower right")
-    axes.set(xlabel="Training time (s)", ylabel="Mean Dice on 40 cases", title="Hippocampus", xlim=0, ylim=(0.75, 0.91))
-    axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=130)
-
-
 if __name__ == "__main__":
     choices = "; ".join(f"for {device}, any of {', '.join(scale.benchmarks)}" for device, scale in SCALES.items())
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("benchmarks", nargs="*", help=f"{choices}; default: all")
     parser.add_argument("--device", choices=SCALES, default="cpu")
     parser.add_argument("--data", type=Path, help="the folder of real scans that predict and dice need")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs per ratio, and seeds per budget")
-    parser.add_argument("--plot", type=Path, default=Path("dice-against-time.png"), help="where dice draws its figure")
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs per ratio")
     arguments = parser.parse_args()
     names = SCALES[arguments.device].benchmarks
     if unknown := set(arguments.benchmarks) - set(names):
