@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from medtrain.nn.losses import DiceCrossEntropy
     from medtrain.nn.muon import Muon
     from medtrain.nn.objectives import Consistency, Supervised
-    from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay
+    from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay, Unscheduled
     from medtrain.nn.unet import PlannedUNet
     from medtrain.patches.augment import Augment
     from medtrain.training.run import Engines, build_engines, train
@@ -30,7 +30,7 @@ _EXPORTS = {
     "inference.predict": ["predict"],
     "nn.losses": ["DiceCrossEntropy"],
     "nn.objectives": ["Supervised", "Consistency"],
-    "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay"],
+    "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay", "Unscheduled"],
     "nn.unet": ["PlannedUNet"],
     "nn.muon": ["Muon"],
     "handlers.metrics": ["VoxelAccuracy"],

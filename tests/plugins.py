@@ -314,7 +314,11 @@ class OddOptimizer(torch.optim.SGD):
 
 
 class Broken:
+    """Only in a loader's worker, so that it passes the trial."""
+
     def __call__(self, sample):
+        if torch.utils.data.get_worker_info() is None:
+            return sample
         raise ZeroDivisionError("planted fault")
 
 

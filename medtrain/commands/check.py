@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         describe_dataset(dataset)
         hardware = hardware_of(torch.device(device_type(config.launch)))
         try:
-            plan = make_plan(dataset, dataset.splits[config.data.fold], config, hardware)
+            plan = make_plan(dataset, dataset.splits[config.data.split_index], config, hardware)
             describe_plan(plan)
             if config.trainer.budget:
                 console.say("Training will fit the network, the patches and the steps to trainer.budget.")

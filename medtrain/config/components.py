@@ -2,16 +2,21 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from medtrain.config.schema import Component
-from medtrain.errors import UserError, suggest
+from medtrain.errors import MedtrainError, UserError, suggest
 
 _HYDRA_KEYS = {"_target_", "_args_", "_partial_", "_recursive_", "_convert_"}
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]), "<")
 
 
 def instantiate(
@@ -38,32 +43,95 @@ def instantiate(
     target = locate(key, component["_target_"])
 
     def built(name: str, value: Any) -> Any:
-        if isinstance(value, dict) and "_target_" in value and component.get("_recursive_", True):
-            return instantiate(name, value, references=references)
-        if isinstance(value, dict):
-            return {inner: built(f"{name}.{inner}", item) for inner, item in value.items()}
-        if isinstance(value, list):
-            return [built(f"{name}.{index}", item) for index, item in enumerate(value)]
-        if references and isinstance(value, str) and value.startswith("@"):
-            return references.get(value[1:], value)
-        return value
+        return built_value(name, value, references, component.get("_recursive_", True))
 
     positional = [*first, *built(f"{key}._args_", component.get("_args_", []))]
     keywords = {name: built(f"{key}.{name}", value) for name, value in component.items() if name not in _HYDRA_KEYS}
     parameters = _parameters(target)
     _check_keywords(key, component["_target_"], keywords, parameters)
+    keywords = {name: _as_annotated(value, parameters.get(name)) for name, value in keywords.items()}
     unfilled = list(parameters.values())[len(positional) :]
     open_names = [parameter.name for parameter in unfilled if parameter.kind in _BY_NAME]
     keywords = {name: value for name, value in (offered or {}).items() if name in open_names} | keywords
     # Where the caller supplies the leading arguments, `_partial_` only says that it will.
     if component.get("_partial_") and not first:
         return partial(target, *positional, **keywords)
-    try:
+    with blamed_on(
+        f"Cannot build {component['_target_']}", f"Fix its arguments under `{key}`; `--cfg job` shows them."
+    ):
         return target(*positional, **keywords)
-    except (TypeError, ValueError, AssertionError) as error:
-        raise UserError(
-            f"Cannot build {component['_target_']}: {error}\nFix its arguments under `{key}`; `--cfg job` shows them."
-        ) from error
+
+
+def built_value(key: str, value: Any, references: Mapping[str, Any] | None, recursive: bool = True) -> Any:
+    """An argument with its components built and its references replaced."""
+    if isinstance(value, dict) and "_target_" in value and recursive:
+        return instantiate(key, value, references=references)
+    if isinstance(value, dict):
+        return {name: built_value(f"{key}.{name}", item, references, recursive) for name, item in value.items()}
+    if isinstance(value, list):
+        return [built_value(f"{key}.{index}", item, references, recursive) for index, item in enumerate(value)]
+    if references and isinstance(value, str) and value.startswith("@"):
+        return references.get(value[1:], value)
+    return value
+
+
+@contextmanager
+def blamed_on(what: str, fix: str) -> Iterator[None]:
+    """Report any error of a component as a mistake in the config, with the line if it is in the user's own code."""
+    try:
+        yield
+    except (MedtrainError, MemoryError):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:  # MONAI's Compose wraps each error.
+            cause = cause.__cause__
+        if type(cause).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(cause):
+            raise
+        text = str(cause).strip().partition("\n")[0]
+        if not isinstance(cause, TypeError | ValueError) or not text:
+            text = f"{type(cause).__name__}: {text}"
+        if isinstance(cause, ImportError):
+            fix = "Install that package with pip."
+        frames = traceback.extract_tb(cause.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise UserError(f"{what}: {text}{place}\n{fix}") from error
+
+
+def parts_of(key: str, node: Any) -> Iterator[tuple[str, Component]]:
+    """Each component in `node` that will be built, with its key, the outermost first."""
+    if isinstance(node, dict) and isinstance(node.get("_target_"), str):
+        yield key, node
+        if not node.get("_recursive_", True):
+            return
+    if isinstance(node, dict | list):
+        for name, item in list(node.items() if isinstance(node, dict) else enumerate(node)):
+            yield from parts_of(f"{key}.{name}", item)
+
+
+def is_kind_of(key: str, component: Component, *classes: type) -> bool:
+    target = locate(key, component["_target_"])
+    return isinstance(target, type) and issubclass(target, classes)
+
+
+def parameters_of(key: str, component: Component) -> Mapping[str, inspect.Parameter]:
+    return _parameters(locate(key, component["_target_"]))
+
+
+def _as_annotated(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """YAML has only lists, where a class may insist on a tensor or on tuples."""
+    if parameter is None or not isinstance(value, list) or not value:
+        return value
+    annotation = str(parameter.annotation).lower()
+    if "list[tuple" in annotation:
+        return [tuple(item) if isinstance(item, list) else item for item in value]
+    takes_a_list = any(kind in annotation for kind in ("sequence", "list", "iterable", "tuple"))
+    if "tensor" in annotation and not takes_a_list and all(isinstance(item, int | float) for item in value):
+        import torch  # Not at the top, since `--cfg job` does without it.
+
+        return torch.tensor(value, dtype=torch.float32)
+    return value
 
 
 def locate(key: str, name: str) -> Any:

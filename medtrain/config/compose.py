@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
 from typing import Any, cast
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, grammar_parser
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
@@ -20,6 +23,8 @@ from medtrain.errors import UserError
 
 _COMPONENTS = COMPONENT_GROUPS + NAMED_COMPONENTS
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
+_NOW = re.compile(r"(?<!\\)\$\{now:([^${}]*)\}")
+_HYDRA = re.compile(r"(?<!\\)\$\{hydra:\s*([\w.]+)\s*\}")
 
 
 def load_config(config: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -51,8 +56,9 @@ def read_layers(config: str | os.PathLike[str] | None = None, overrides: Iterabl
 
 def _typed(layers: Layers) -> Config:
     schema = OmegaConf.structured(Config)
-    plain = {key: value for key, value in layers.values.items() if key not in _COMPONENTS}
-    config = Config(**_checked_components(layers.values))
+    values = _rewritten(layers.values, lambda text: _HYDRA.sub(_in_place_of_hydra, text))
+    plain = {key: value for key, value in values.items() if key not in _COMPONENTS}
+    config = Config(**_checked_components(values))
     try:
         for key, value in plain.items():
             OmegaConf.update(schema, key, value, merge=False)
@@ -67,6 +73,37 @@ def _typed(layers: Layers) -> Config:
         raise UserError(f"{key} must be {_type_name(key)}, but is {plain[key]!r} ({layers.sources[key]}).") from None
     check_limits(config)
     return config
+
+
+def _rewritten(node: Any, rewrite: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {key: _rewritten(item, rewrite) for key, item in node.items()}
+    if isinstance(node, list):
+        return [_rewritten(item, rewrite) for item in node]
+    return rewrite(node) if isinstance(node, str) else node
+
+
+def _in_place_of_hydra(reference: re.Match[str]) -> str:
+    """Hydra's own node exists only in a sweep's parent process, and never on the ranks."""
+    if reference[1] in ("runtime.output_dir", "run.dir"):
+        return "${run.dir}"
+    if reference[1] == "runtime.cwd":
+        return str(Path.cwd()).replace("${", r"\${")
+    if HydraConfig.initialized():
+        return reference[0]  # The caller is a Hydra application.
+    raise UserError(
+        f"{reference[0]} has no value here. Write ${{run.dir}} for this run's own folder, or refer to a setting "
+        "that tells the runs apart, as in ${seed}."
+    )
+
+
+def at_moment(config: Config, moment: datetime) -> Config:
+    """With each `${now:FORMAT}` in a component written out, so that all ranks and the stored config have one time."""
+
+    def rewrite(text: str) -> str:
+        return _NOW.sub(lambda reference: moment.strftime(reference[1].strip().strip("'\"")), text)
+
+    return replace(config, **{key: _rewritten(getattr(config, key), rewrite) for key in _COMPONENTS})
 
 
 def _type_name(key: str) -> str:

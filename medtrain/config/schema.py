@@ -81,7 +81,7 @@ class DataConfig:
     split: str | None = setting(
         None, "A split file like nnU-Net's `splits_final.json`. Unset: split by subject.", kind="path", free=True
     )
-    fold: int = setting(0, "The fold to validate on.", least=0)
+    fold: int | str = setting(0, "The fold to validate on, or `all` to train on every case.", least=0)
     folds: int = setting(5, "Folds to make when no split is given.", least=2)
     subjects: str | None = setting(None, "A CSV file with `case` and `subject` columns.", kind="path", free=True)
     labels: dict[str, Any] | None = setting(
@@ -116,6 +116,9 @@ class DataConfig:
     normalization: str | None = setting(
         None, "How intensities are scaled. Unset: planned.", choices=("zscore", "ct", "minmax", "none")
     )
+    intensities: dict[Any, Any] | None = setting(
+        None, "Your own fixed scaling by channel, such as `{CT: {window: [-57, 164]}}`. It goes before `normalization`."
+    )
     patch_size: list[int] | None = setting(
         None, "Patch edges, in voxels; an edge of 1 means 2D. Unset: planned.", least=1, length=3
     )
@@ -130,6 +133,11 @@ class DataConfig:
     )
     postprocess: bool = setting(True, "Remove the stray parts of a mask that the training labels rule out.")
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
+
+    @property
+    def split_index(self) -> int:
+        """Into a dataset's `splits`. With `fold=all` there is one."""
+        return 0 if self.fold == "all" else int(self.fold)
 
 
 @dataclass
@@ -167,6 +175,10 @@ class TrainerConfig:
     init_from: str | None = setting(
         None, "A run folder or weights file to start from; it may be left out on resume.", kind="path"
     )
+    freeze: list[str] | None = setting(None, "Shell patterns on the names of the parameters and buffers to keep fixed.")
+    ema: float | None = setting(
+        None, "Validate and keep a moving average of the weights, with this decay per step.", least=0, most=0.999999
+    )
 
 
 @dataclass
@@ -195,6 +207,9 @@ class CheckpointConfig:
 class LoggingConfig:
     every_steps: int = setting(1, "Steps between recorded training values.", least=1, free=True)
     tensorboard: bool = setting(True, "Write TensorBoard curves and images.", free=True)
+    tracker: str | None = setting(
+        None, "Also send the config and the scores to this tracker.", choices=("mlflow", "wandb"), free=True
+    )
 
 
 @dataclass

@@ -68,6 +68,11 @@ def tidy(key: str, value: Any) -> Any:
     rules = SETTINGS[key].metadata
     if isinstance(value, list):
         return [tidy(key, item) for item in value]
+    if key == "data.fold" and isinstance(value, str):
+        word = value.strip().lower()
+        if word != "all" and not word.isdecimal():
+            raise UserError(f"data.fold must be a whole number or `all`, but is {value!r}.")
+        return word if word == "all" else int(word)
     if value is not None and rules["choices"]:
         return value.strip().lower()
     if value is not None and rules["kind"] == "path":
@@ -80,7 +85,7 @@ def tidy(key: str, value: Any) -> Any:
 def check_limits(config: Config) -> None:
     for key, entry in SETTINGS.items():
         value, rules = value_of(config, key), entry.metadata
-        if value is None:
+        if value is None or (key, value) == ("data.fold", "all"):
             continue
         if rules["length"] and len(value) != rules["length"]:
             raise UserError(f"{key} needs {rules['length']} values, one per axis, but has {len(value)}: {value}.")

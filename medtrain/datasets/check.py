@@ -75,7 +75,7 @@ def check_dataset(
     findings.warnings += _capped([f"Duplicate scans: {some(names)} have the same voxels." for names in duplicates])
     findings.warnings += _capped([note for result in checked.values() for note in result.notes])
     findings.raise_faults(root)
-    findings.warnings += _label_warnings(values, labels, splits[config.fold])
+    findings.warnings += _label_warnings(values, labels, splits[config.split_index])
     stats = {name: result.stats for name, result in checked.items()}
     return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings.warnings))
 

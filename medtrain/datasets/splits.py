@@ -44,12 +44,15 @@ def choose_splits(
         for fold, split in enumerate(splits)
         if not split.train
     ]
-    if config.fold >= len(splits):
+    if config.fold == "all":
+        # Scoring some of the training cases still shows whether training has worked.
+        return (Split(tuple(sorted(cases)), splits[0].val),)
+    if config.split_index >= len(splits):
         findings.faults.append(
             f"data.fold is {config.fold}, but {origin} has {counted(len(splits), 'fold')}, counted from 0. "
             f"The nearest is data.fold={len(splits) - 1}."
         )
-    elif unused := sorted(set(cases) - {*splits[config.fold].train, *splits[config.fold].val}):
+    elif unused := sorted(set(cases) - {*splits[config.split_index].train, *splits[config.split_index].val}):
         findings.warnings.append(f"Fold {config.fold} of {origin} leaves out {some(unused)}.")
     return splits
 
@@ -96,6 +99,11 @@ def leaks(splits: Sequence[Split], cases: Mapping[str, Case], duplicates: Sequen
         return [
             "THE SCORE IS NO TEST: the dataset has one case, so the network is validated on the case it trained on. "
             "Add cases to learn how it does on new scans."
+        ]
+    if len(splits) == 1 and len(splits[0].train) == len(cases):
+        return [
+            f"THE SCORE IS NO TEST: the network trains on all {len(cases)} cases, and is validated on "
+            f"{len(splits[0].val)} of them. Take the score to report from a run with cases held out."
         ]
     subjects = {str(cases[names[0]].subject): names for names in _by_subject(cases).values() if len(names) > 1}
     kinds: dict[str, Mapping[str, Sequence[str]]] = {

@@ -6,12 +6,14 @@ import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from copy import deepcopy
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from medtrain import console, heartbeat
+from medtrain.config.compose import at_moment
 from medtrain.config.schema import Config
 from medtrain.distributed.launch import device_type, existing_ranks, launch
 from medtrain.distributed.placement import LAUNCHER_VARIABLES, environment_with
@@ -23,7 +25,8 @@ from medtrain.doctor.trial import HALFWAY, STEPS, Observations, Trial
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
-from medtrain.training.experiment import open_dataset_together
+from medtrain.training.components.trial import try_components
+from medtrain.training.experiment import open_dataset_together, set_up
 
 # TF32 keeps three decimal digits.
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
@@ -38,6 +41,7 @@ def examine(config: Config, fresh_process: bool = False) -> list[Finding]:
 
 def _examine_rank(config: Config, world: World) -> list[Finding]:
     dataset = open_dataset_together(config, world)
+    config = at_moment(config, world.on_main(datetime.now))
     plan = plan_together(config, dataset, world)
     environment = check_environment(config, plan, world)
     show(environment)
@@ -45,6 +49,8 @@ def _examine_rank(config: Config, world: World) -> list[Finding]:
     trial = Trial.of(config, dataset, plan)
     with tempfile.TemporaryDirectory(prefix="medtrain-doctor-") as own_folder:
         scratch = Path(world.on_main(lambda: own_folder))
+        # The runs below are silent, and would hide what this has to say. It gets the plan of the real run's length.
+        try_components(set_up(trial.config.in_folder(str(scratch)), trial.dataset, plan, world), world)
         straight = trial.run(scratch / "straight", world)
         has_checkpoint = world.on_main(lambda: _copy_halfway(RunDir(scratch / "straight"), RunDir(scratch / "resumed")))
         resumed = trial.run(scratch / "resumed", world) if has_checkpoint else None

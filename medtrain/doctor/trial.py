@@ -53,7 +53,7 @@ class Trial:
     @classmethod
     def of(cls, config: Config, dataset: Dataset, plan: Plan) -> "Trial":
         """The user's run, cut down to a few steps on a few cases."""
-        config, split = deepcopy(config), dataset.splits[config.data.fold]
+        config, split = deepcopy(config), dataset.splits[config.data.split_index]
         # The smallest cases are the quickest to validate.
         smallest = sorted(split.val, key=lambda name: torch.Size(dataset.stats[name].shape).numel())
         few = Split(split.train[:_TRAINING_CASES], tuple(smallest[:_VALIDATION_CASES]))
@@ -63,6 +63,7 @@ class Trial:
             config.trainer.precision = "fp32"  # Rounding in half precision would hide real differences.
         config.validation = replace(config.validation, every_steps=0, patience=None)
         config.checkpoint = replace(config.checkpoint, every_steps=HALFWAY, keep=STEPS)
+        config.logging.tracker = None
         plan = replace(plan, max_steps=STEPS, steps_per_epoch=HALFWAY, validate_every=0)
         return cls(config, replace(dataset, splits=(few,)), plan)
 

@@ -1,6 +1,5 @@
 """A run's network in MONAI's config language, or the reasons why it cannot be written there."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from medtrain.errors import UserError
 from medtrain.export.shipping import shipped_name
 from medtrain.inference.trained import TrainedRun
 from medtrain.inference.trust import reasons_to_distrust
+from medtrain.nn.network import arguments_from_plan
 
 _PARSER_SYNTAX_OR_PATH = re.compile(r"[$@%#/\\]")
 
@@ -27,10 +27,7 @@ def require_reproducible(run: TrainedRun) -> None:
 def network_def(run: TrainedRun, trained: torch.nn.Module) -> dict[str, Any]:
     """Only for a run that `require_reproducible` has passed, because MONAI's parser evaluates what it is given."""
     model, plan = run.config.model, run.plan
-    offered = {"spatial_dims": 3, "in_channels": plan.network_channels, "out_channels": plan.out_channels}
-    parameters = inspect.signature(locate("model", model["_target_"])).parameters
-    filled = {name: value for name, value in offered.items() if name in parameters}
-    definition = {"_target_": model["_target_"]} | filled | model
+    definition = {"_target_": model["_target_"]} | arguments_from_plan(model, plan) | model
     try:
         ConfigParser({"network": definition}).get_parsed_content("network").load_state_dict(trained.state_dict())
     except RuntimeError as error:

@@ -16,6 +16,7 @@ from medtrain import console
 from medtrain.errors import RunFailed, UserError
 from medtrain.export import recipe
 from medtrain.inference.trained import TrainedRun
+from medtrain.nn.heads import main_head
 from medtrain.planning.plan import Plan
 
 INPUT, OUTPUT, OPSET = "image", "logits", 18
@@ -34,8 +35,7 @@ class _Logits(torch.nn.Module):
         self.network = network
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        output = self.network(image)
-        return output[0] if isinstance(output, list | tuple) else output
+        return main_head(self.network(image), self.network)
 
 
 def onnx_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:

@@ -1,22 +1,35 @@
 """Users' metrics. Each is taken case by case, with no collective of its own, so the ranks cannot change its value."""
 
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.metrics import Metric as IgniteMetric
+from monai import metrics as monai_metrics
 from monai.handlers import IgniteMetricHandler
 
-from medtrain.config.components import instantiate
+from medtrain.config.components import instantiate, parameters_of
 from medtrain.config.schema import Component
 from medtrain.distributed.wrapping import ignite_on_one_rank
 from medtrain.errors import UserError, suggest
 from medtrain.imaging.postprocess import largest_part
+from medtrain.planning.plan import Plan
 
 STAGES = ("training", "validation")
-CaseMetric = Callable[[torch.Tensor, torch.Tensor], float]
+Channels = Callable[[slice], tuple[torch.Tensor, torch.Tensor]]
+"""Makes the prediction and the target of one case for some of the network's outputs."""
+
+_BY_DISTANCE = (
+    monai_metrics.HausdorffDistanceMetric,
+    monai_metrics.SurfaceDistanceMetric,
+    monai_metrics.SurfaceDiceMetric,
+)
+_BY_CHANNEL = (*_BY_DISTANCE, monai_metrics.DiceMetric, monai_metrics.MeanIoU, monai_metrics.ConfusionMatrixMetric)
 
 
 class VoxelAccuracy:
@@ -45,36 +58,105 @@ def split_stage(key: str, component: Component, default: str) -> tuple[str, Comp
     return stage, {name: value for name, value in component.items() if name != "stage"}
 
 
-def build_metrics(components: Mapping[str, Component], stage: str) -> dict[str, CaseMetric]:
-    metrics = {}
-    for name, entry in components.items():
-        wanted_stage, component = split_stage(f"metrics.{name}", entry, "validation")
-        if name in ("loss", "lr", "step", "stage", "dice", "mean_dice", "patches_per_second"):
-            raise UserError(f"medtrain records '{name}' itself. Give metrics.{name} another name.")
-        if wanted_stage == stage:
-            metrics[name] = _per_case(name, instantiate(f"metrics.{name}", component))
-    return metrics
+def channels_of(prediction: torch.Tensor, target: torch.Tensor) -> Channels:
+    return lambda outputs: (prediction[:, outputs], target[:, outputs])
 
 
-def _per_case(name: str, metric: Any) -> CaseMetric:
-    if isinstance(metric, IgniteMetricHandler):
-        metric = metric.metric_fn
-    if not callable(metric) and not isinstance(metric, IgniteMetric):
-        raise UserError(f"metrics.{name} must be a MONAI or ignite metric, or a function of (prediction, target).")
+@dataclass(frozen=True)
+class Measured:
+    """A metric's value for one case. NaN means undefined."""
 
-    def score(prediction: torch.Tensor, target: torch.Tensor) -> float:
+    mean: float
+    by_label: dict[str, float]
+    """Empty for a metric that gives one value for the whole case."""
+
+
+class CaseMetric:
+    """Any MONAI metric, ignite metric or function.
+
+    One that is `per_label` sees one output at a time, so a case with a hundred labels needs no more memory than one.
+    """
+
+    def __init__(self, key: str, metric: Any, per_label: bool, plan: Plan) -> None:
+        if isinstance(metric, IgniteMetricHandler):
+            metric = metric.metric_fn
+        if not callable(metric) and not isinstance(metric, IgniteMetric):
+            raise UserError(f"{key} must be a MONAI or ignite metric, or a function of (prediction, target).")
+        self._metric, self._names = metric, plan.output_names
+        self._takes_spacing = isinstance(metric, _BY_DISTANCE) or _has_spacing_parameter(metric)
+        self._outputs = range(int(plan.activation == "softmax"), plan.out_channels)
+        self._thresholds: list[float] | None = None
+        self.per_label = per_label or type(metric) in _BY_CHANNEL
+        if type(metric) in _BY_CHANNEL:
+            self._prepare_for_single_channels(key, plan)
+
+    def _prepare_for_single_channels(self, key: str, plan: Plan) -> None:
+        metric = self._metric
+        # Sigmoid outputs have no background to leave out.
+        self._outputs = range(plan.out_channels) if metric.include_background else self._outputs
+        for part in (metric, getattr(metric, "dice_helper", metric)):
+            part.include_background, part.num_classes = True, None
+        if isinstance(metric, monai_metrics.SurfaceDiceMetric):
+            self._thresholds = list(metric.class_thresholds)
+            if len(self._thresholds) != len(self._outputs):
+                names = ", ".join(self._names[output] for output in self._outputs)
+                raise UserError(f"{key}.class_thresholds needs one value in mm for each of: {names}.")
+
+    def __call__(self, channels: Channels, spacing: Sequence[float]) -> Measured:
+        if not self.per_label:
+            return Measured(self._value(*channels(slice(None)), spacing), {})
+        by_label = {}
+        for position, output in enumerate(self._outputs):
+            if self._thresholds:
+                self._metric.class_thresholds = [self._thresholds[position]]
+            by_label[self._names[output]] = self._value(*channels(slice(output, output + 1)), spacing)
+        return Measured(_mean(list(by_label.values())), by_label)
+
+    def _value(self, prediction: torch.Tensor, target: torch.Tensor, spacing: Sequence[float]) -> float:
+        metric = self._metric
         if hasattr(metric, "reset"):
             metric.reset()
-        if isinstance(metric, IgniteMetric):
-            # It would sum over all ranks, which are at other cases.
-            with ignite_on_one_rank():
+        # They would sum over all ranks, which are at other cases.
+        with ignite_on_one_rank():
+            if isinstance(metric, IgniteMetric):
                 metric.update((prediction, target))
-                value = metric.compute()
-        else:
-            value = metric(prediction, target)
-        return float(torch.as_tensor(value, dtype=torch.float64).nanmean())
+                return _mean(metric.compute())
+            extra = {"spacing": tuple(map(float, spacing))} if self._takes_spacing else {}
+            value = metric(prediction, target, **extra)
+            # Some of MONAI's metrics return counts or their input, and make a score of it only when they aggregate.
+            if isinstance(metric, monai_metrics.ConfusionMatrixMetric):
+                value = monai_metrics.compute_confusion_matrix_metric(metric.metric_name[0], value)
+            elif isinstance(metric, monai_metrics.Cumulative) and getattr(value, "ndim", 3) > 2:
+                value = metric.aggregate()
+                value = value[0] if isinstance(value, list | tuple) else value
+        return _mean(value)
 
-    return score
+
+def _mean(values: Any) -> float:
+    return float(torch.as_tensor(values, dtype=torch.float64).nanmean())
+
+
+def _has_spacing_parameter(metric: Any) -> bool:
+    with suppress(TypeError, ValueError):  # It has no signature.
+        parameter = inspect.signature(getattr(metric, "forward", metric)).parameters.get("spacing")
+        # A value that the config has bound stays.
+        return parameter is not None and "spacing" not in getattr(metric, "keywords", ())
+    return False
+
+
+def build_metrics(components: Mapping[str, Component], stage: str, plan: Plan) -> dict[str, CaseMetric]:
+    metrics = {}
+    for name, entry in components.items():
+        key = f"metrics.{name}"
+        wanted_stage, component = split_stage(key, entry, "validation")
+        if name in ("loss", "lr", "step", "stage", "dice", "mean_dice", "patches_per_second"):
+            raise UserError(f"medtrain records '{name}' itself. Give {key} another name.")
+        per_label = False if "per_label" in parameters_of(key, component) else component.pop("per_label", False)
+        if not isinstance(per_label, bool):
+            raise UserError(f"{key}.per_label must be true or false, but is {per_label!r}.")
+        if wanted_stage == stage:
+            metrics[name] = CaseMetric(key, instantiate(key, component), per_label, plan)
+    return metrics
 
 
 def mean_of_defined(values: Iterable[float]) -> float | None:

@@ -18,6 +18,7 @@ from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
 from medtrain.inference.windows import Window, blend, cut, shared_voxels, spans, window_size, windows_over
+from medtrain.nn.heads import main_head, mark_main_output
 from medtrain.nn.layout import is_channels_last
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
 from medtrain.planning.plan import Plan
@@ -43,6 +44,7 @@ class Segmenter:
         autocast_dtype: torch.dtype | None = None,
         map_batches: MapBatches | None = None,
     ) -> None:
+        mark_main_output(network, plan)  # A bundle builds the network by itself.
         self.plan, self.device = plan, torch.device(device)
         self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
         self._map_batches: MapBatches = map_batches or map
@@ -98,9 +100,9 @@ class Segmenter:
         with torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
             output = self._network(batch)
         heartbeat.beat()
-        logits = output[0] if isinstance(output, list | tuple) else output
-        if not isinstance(logits, torch.Tensor) or logits.shape != expected:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        logits = main_head(output, self._network)
+        if logits.shape != expected:
+            found = f"shape {tuple(logits.shape)}"
             raise UserError(
                 f"In eval mode the network returned {found}, and the plan needs logits of shape {expected}. "
                 "Check the model's output channels, and that it keeps the size of its input."

@@ -1,20 +1,27 @@
 """The default loss, and the wrapper that makes any loss right for ignored voxels and for several ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from monai.losses import FocalLoss
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from medtrain.distributed.whole_batch import sum_over_ranks, whole_batch
+from medtrain.errors import suggest
 
 IGNORED = -1
 """The value of an ignored voxel in a target."""
 _CERTAIN = 30.0
+_LEAST_SHARE = 1e-6
 _MANY_CLASSES = 8
 _SPACE = (2, 3, 4)
 _DICE_FLOOR = 0.05
 """Added under the logarithm, so that a sliver of a label at a patch's edge cannot take over the gradient."""
+
+
+class _VoxelMean(nn.Identity):
+    """A mean over voxels passes through this, so that `Criterion` can take the ignored ones out of it."""
 
 
 class DiceCrossEntropy(nn.Module):
@@ -25,6 +32,9 @@ class DiceCrossEntropy(nn.Module):
 
     With `logarithmic`, the Dice term is `-log(Dice)` over the labels that occur, and not `1 - Dice` over all. A label
     that the network still misses then pulls as hard as any other, where plain Dice has next to no gradient for it.
+
+    `class_weights` has a number per output, or per name for those that are not 1. It multiplies each voxel's
+    cross-entropy, and makes Dice a weighted mean over the labels. medtrain passes the `output_names`.
     """
 
     def __init__(
@@ -35,6 +45,8 @@ class DiceCrossEntropy(nn.Module):
         cross_entropy_weight: float = 1.0,
         smooth: float = 1e-5,
         logarithmic: bool = False,
+        class_weights: Sequence[float] | Mapping[str, float] | None = None,
+        output_names: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if activation not in ("softmax", "sigmoid"):
@@ -42,37 +54,69 @@ class DiceCrossEntropy(nn.Module):
         self.activation, self.pools_batch, self.smooth = activation, batch, smooth
         self.dice_weight, self.cross_entropy_weight = dice_weight, cross_entropy_weight
         self.logarithmic = logarithmic
+        self.voxel_mean = _VoxelMean()
+        self.class_weights: torch.Tensor | None
+        weights = None if class_weights is None else _in_output_order(class_weights, output_names)
+        self.register_buffer("class_weights", weights, persistent=False)
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        if self.activation == "softmax" and target.shape[1] != 1:
+            raise ValueError(f"the target must hold class indices, but has {target.shape[1]} channels")
+        weights = self.class_weights
         # Many classes are done a voxel at a time, with no one-hot target; few are faster a channel at a time.
         is_lean = self.logarithmic and self.activation == "softmax" and logits.shape[1] >= _MANY_CLASSES
-        cross_entropy, sums = _sums_by_voxel(logits, target) if is_lean else self._sums_by_channel(logits, target)
+        cross_entropy, sums = (_sums_by_voxel if is_lean else self._sums_by_channel)(logits, target, weights)
         overlap, sizes, labelled = sum_over_ranks(sums.sum(1, keepdim=True)) if self.pools_batch else sums
         dice = (2 * overlap + self.smooth) / (sizes + self.smooth)
+        # Under softmax, the background has a weight and no Dice.
+        label_weights = None if weights is None else weights[len(weights) - dice.shape[1] :]
         if self.logarithmic:
-            occurs = labelled > 0
+            occurs = labelled > 0 if label_weights is None else (labelled > 0) * label_weights
             errors = -((dice + _DICE_FLOOR) / (1 + _DICE_FLOOR)).log() * occurs
-            dice_loss = (errors.sum(1) / occurs.sum(1).clamp(min=1)).mean()
+            dice_loss = (errors.sum(1) / occurs.sum(1).clamp(min=1e-12)).mean()
+        elif label_weights is not None:
+            dice_loss = 1 - (dice * label_weights).mean() / label_weights.mean().clamp(min=1e-12)
         else:
             dice_loss = 1 - dice.mean()
-        return self.dice_weight * dice_loss + self.cross_entropy_weight * cross_entropy
+        return self.dice_weight * dice_loss + self.cross_entropy_weight * self.voxel_mean(cross_entropy)
 
-    def _sums_by_channel(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _sums_by_channel(
+        self, logits: torch.Tensor, target: torch.Tensor, weights: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The cross-entropy, and per sample and label: the overlap, both sizes together, and the target's size."""
         logits = logits.contiguous()
+        weights = None if weights is None else weights.view(1, -1, 1, 1, 1)
         if self.activation == "softmax":
             classes = torch.arange(logits.shape[1], device=logits.device).view(1, -1, 1, 1, 1)
             log_probability, target = logits.log_softmax(1), (target == classes).to(logits.dtype)
-            cross_entropy = -(log_probability * target).mean() * logits.shape[1]
+            cross_entropy = (
+                -(log_probability * (target if weights is None else target * weights)).mean() * logits.shape[1]
+            )
             probability, target = log_probability[:, 1:].exp(), target[:, 1:]
         else:
-            cross_entropy, probability = binary_cross_entropy_with_logits(logits, target), logits.sigmoid()
+            cross_entropy, probability = binary_cross_entropy_with_logits(logits, target, weights), logits.sigmoid()
         labelled = target.sum(_SPACE)
         sums = [(probability * target).sum(_SPACE), probability.sum(_SPACE) + labelled, labelled]
         return cross_entropy, torch.stack(sums)
 
 
-def _sums_by_voxel(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _in_output_order(weights: Sequence[float] | Mapping[str, float], names: Sequence[str]) -> torch.Tensor:
+    if isinstance(weights, Mapping):
+        for name in map(str, weights):
+            if name not in names:
+                raise ValueError(f"class_weights names '{name}', which is no label. {suggest(name, names)}")
+        by_name = {str(name): weight for name, weight in weights.items()}
+        weights = [by_name.get(name, 1.0) for name in names]
+    if not isinstance(weights, Sequence) or (names and len(weights) != len(names)):
+        raise ValueError(f"class_weights needs a number for each of: {', '.join(names)}. Or write {{NAME: WEIGHT}}.")
+    if not all(isinstance(weight, int | float) and 0 <= weight < torch.inf for weight in weights) or not any(weights):
+        raise ValueError(f"class_weights must be numbers of 0 or more, and not all 0, but are {list(weights)}")
+    return torch.tensor(weights, dtype=torch.float32)
+
+
+def _sums_by_voxel(
+    logits: torch.Tensor, target: torch.Tensor, weights: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """What `_sums_by_channel` gives under softmax, from a single array of the logits' size."""
     probability = logits.movedim(1, -1).flatten(2, 3).softmax(-1)
     classes = target[:, 0].flatten(2).long()
@@ -81,7 +125,8 @@ def _sums_by_voxel(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Te
     zeros = own.new_zeros(*own.shape[:2], logits.shape[1])
     overlap, labelled = (zeros.scatter_add(2, classes, values).sum(1) for values in (own, torch.ones_like(own)))
     sums = torch.stack([overlap, probability.sum((1, 2)) + labelled, labelled])
-    return -own.clamp(min=1e-30).log().mean(), sums[..., 1:]
+    surprise = -own.clamp(min=1e-30).log()
+    return (surprise if weights is None else surprise * weights[classes]).mean(), sums[..., 1:]
 
 
 def needs_whole_batch(loss: Callable) -> bool:
@@ -93,6 +138,13 @@ def needs_whole_batch(loss: Callable) -> bool:
     return False
 
 
+def _labelled_share(target: torch.Tensor) -> torch.Tensor:
+    """Over the patches of all ranks, so that each labelled voxel counts the same however they are divided."""
+    labelled = (target != IGNORED).sum()
+    counts = sum_over_ranks(torch.stack([labelled, torch.full_like(labelled, target.numel())]).double())
+    return (counts[0] / counts[1]).float()
+
+
 class Criterion(nn.Module):
     """Any loss, as a function from one head's logits and the target to one number."""
 
@@ -100,6 +152,11 @@ class Criterion(nn.Module):
         super().__init__()
         self.loss = loss
         self.activation, self.has_ignored, self.sees_whole_batch = activation, has_ignored, sees_whole_batch
+        self._labelled_share: torch.Tensor | None = None
+        for part in self.modules() if has_ignored else ():
+            is_voxel_mean = isinstance(part, _VoxelMean | nn.CrossEntropyLoss | nn.BCEWithLogitsLoss | FocalLoss)
+            if is_voxel_mean and getattr(part, "reduction", "mean") == "mean":
+                part.register_forward_hook(self._over_labelled_voxels)
 
     @property
     def mixes_samples(self) -> bool:
@@ -109,12 +166,27 @@ class Criterion(nn.Module):
         with torch.autocast(logits.device.type, enabled=False):
             logits = logits.float()
             if self.has_ignored:
+                self._labelled_share = _labelled_share(target)
                 logits, target = self._settle_ignored(logits, target)
             if self.sees_whole_batch:
                 logits, target = whole_batch(logits), whole_batch(target)
             if isinstance(self.loss, nn.CrossEntropyLoss):
                 target = target[:, 0].long()
-            return self.loss(logits, target).mean()
+            loss = self.loss(logits, target).mean()
+            self._labelled_share = None
+            return loss
+
+    def _over_labelled_voxels(
+        self, part: nn.Module, inputs: tuple[torch.Tensor, ...], mean: torch.Tensor
+    ) -> torch.Tensor:
+        """Ignored voxels add nothing to the sum, and this takes them out of the denominator."""
+        share = self._labelled_share
+        if share is None:
+            return mean
+        if isinstance(part, nn.CrossEntropyLoss) and part.weight is not None and not inputs[1].is_floating_point():
+            # Its denominator is the sum of the voxels' weights, where the ignored ones count as background.
+            share = 1 - (1 - share) * part.weight[0] / part.weight[inputs[1]].mean()
+        return mean / share.clamp(min=_LEAST_SHARE)
 
     def _settle_ignored(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Make ignored voxels background that is predicted with certainty: no loss, no gradient, whatever the loss."""

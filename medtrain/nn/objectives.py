@@ -1,26 +1,19 @@
 """Objectives: how the network and the loss are called for one batch.
 
 An objective is called with `(network, loss, image, target)` and returns the mean loss of those samples, or that and the
-logits. It may call the network as often as it likes.
+logits. In place of the loss it may return a dict of named terms. It may call the network as often as it
+likes.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.nn.functional import interpolate, mse_loss
 
-from medtrain.errors import UserError
+from medtrain.nn.heads import heads_of, own_loss
 
-
-def heads_of(output: Any) -> list[torch.Tensor]:
-    """A network's outputs, the main one first. DynUNet stacks its heads along the second axis."""
-    heads = list(output) if isinstance(output, list | tuple) else [output]
-    if len(heads) == 1 and getattr(heads[0], "ndim", None) == 6:
-        heads = list(heads[0].unbind(1))
-    if not all(isinstance(head, torch.Tensor) and head.ndim == 5 for head in heads):
-        raise UserError("The network must return logits, or a list of them. For anything else, write an `objective`.")
-    return heads
+_VAE_WEIGHT = 0.1
+"""As in Myronenko's paper on SegResNet (2018)."""
 
 
 class Supervised:
@@ -29,12 +22,15 @@ class Supervised:
     def __call__(
         self, network: Callable, loss: Callable, image: torch.Tensor, target: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        heads = heads_of(network(image))
+        output = network(image)
+        heads = heads_of(output, network)
         weights = [0.5**depth for depth in range(len(heads))]
         losses = [
             weight / sum(weights) * loss(head, _resized(target, head))
             for weight, head in zip(weights, heads, strict=True)
         ]
+        if (reconstruction := own_loss(output, network)) is not None:
+            losses.append(_VAE_WEIGHT * reconstruction)
         return sum(losses[1:], start=losses[0]), heads[0]
 
 

@@ -22,7 +22,7 @@ class Schedule(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> list[Any]:
-        done = self.last_epoch
+        done = max(self.last_epoch, 0)  # A SequentialLR holds it at -1 until its turn.
         if done < self.warmup_steps:
             share = (done + 1) / self.warmup_steps
         else:
@@ -37,6 +37,13 @@ class Schedule(LRScheduler):
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
+
+
+class Unscheduled(Schedule):
+    """Leaves the rate as the optimiser or a handler has set it."""
+
+    def get_lr(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups]
 
 
 class PolynomialDecay(Schedule):

@@ -6,6 +6,8 @@ import torch
 from medtrain.nn.losses import IGNORED
 from medtrain.planning.plan import Plan
 
+_ALL = slice(None)
+
 
 class Targets:
     def __init__(self, plan: Plan, device: torch.device) -> None:
@@ -20,23 +22,29 @@ class Targets:
         target = indices if self._softmax else self._channels(indices).float()
         return target if self._ignore_index is None else target.masked_fill(indices == self._ignore_index, IGNORED)
 
-    def for_metrics(self, predicted: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Prediction and label with a 0-or-1 channel per network output, both empty at ignored voxels.
+    def for_metrics(
+        self, predicted: torch.Tensor, indices: torch.Tensor, outputs: slice = _ALL
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Prediction and label with a 0-or-1 channel for each of the network's `outputs`, both empty at ignored voxels.
 
         `predicted` is logits, or class indices if it has an integer type.
         """
         if not predicted.is_floating_point():
-            channels = self._channels(predicted)
+            channels = self._channels(predicted, outputs)
+        elif self._softmax:
+            channels = self._channels(predicted.argmax(1, keepdim=True), outputs)
         else:
-            channels = self._channels(predicted.argmax(1, keepdim=True)) if self._softmax else predicted > 0
+            channels = predicted[:, outputs] > 0
         if self._ignore_index is not None:
             channels = channels & (indices != self._ignore_index)
-        return channels.float(), self._channels(indices).float()
+        return channels.float(), self._channels(indices, outputs).float()
 
-    def _channels(self, indices: torch.Tensor) -> torch.Tensor:
+    def _channels(self, indices: torch.Tensor, outputs: slice = _ALL) -> torch.Tensor:
         if self._softmax:
-            return indices == self._classes
-        channels = indices.new_zeros((len(indices), self._structures, *indices.shape[2:]), dtype=torch.bool)
+            return indices == self._classes[:, outputs]
+        structures = range(self._structures)[outputs]
+        channels = indices.new_zeros((len(indices), len(structures), *indices.shape[2:]), dtype=torch.bool)
         for structure, index in self._members:
-            channels[:, structure] |= indices[:, 0] == index
+            if structure in structures:
+                channels[:, structures.index(structure)] |= indices[:, 0] == index
         return channels

@@ -34,6 +34,7 @@ class Augment:
             raise ValueError(f"mirror_axes must be among {', '.join(ANATOMICAL_AXES)}")
         self.strength, self.degrees, self.zoom = strength, degrees, zoom
         chances = mirror_chances(strength, mirror_axes)
+        self.mirrored_axes = tuple(chances)
         self._mirror_chances = {1 + ANATOMICAL_AXES.index(axis): chance for axis, chance in chances.items()}
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
+from medtrain.patches.augment import Augment
 from medtrain.patches.cache import CaseCache
 from medtrain.patches.cache_entry import CachedCase
 from medtrain.patches.patch import PatchSource
@@ -39,10 +40,19 @@ class PatchSampler(Dataset):
 
     def __getitem__(self, step: int) -> dict[str, Any]:
         names, images, labels = zip(*(self._sample(step, slot) for slot in self._slots), strict=True)
+        if len({tensor.shape[1:] for tensor in images + labels}) > 1:
+            raise UserError(
+                "`transforms` gave images or labels of different sizes, which cannot form a batch. Have it keep the "
+                "size of both; a quarter turn needs two equal patch edges."
+            )
         # Stacking copies, so nothing that the network gets is a view into the cache.
         return {"image": torch.stack(images), "label": torch.stack(labels), "case": list(names), "slot": self._slots}
 
-    def _sample(self, step: int, slot: int) -> tuple[str, torch.Tensor, torch.Tensor]:
+    def untransformed(self, step: int) -> list[dict[str, Any]]:
+        """What the transform is given for each slot."""
+        return [self._cut(step, slot)[0] for slot in self._slots]
+
+    def _cut(self, step: int, slot: int) -> tuple[dict[str, Any], np.random.Generator]:
         plan = self._plan
         position = (step - 1) * plan.batch_size + slot
         sweep, index = divmod(position, len(self._names))
@@ -57,17 +67,21 @@ class PatchSampler(Dataset):
         corner = _corner(case, plan, on_foreground, random)
         source = PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis)
         image, label = source.cut()
+        return {"image": image, "label": label, "case": name, "source": source}, random
 
-        seed_globals(random)
-        if hasattr(self._transform, "set_random_state"):
-            self._transform.set_random_state(seed=int(random.integers(2**32)))
-        sample = self._transform({"image": image, "label": label, "case": name, "source": source})
+    def _sample(self, step: int, slot: int) -> tuple[str, torch.Tensor, torch.Tensor]:
+        plan = self._plan
+        sample, random = self._cut(step, slot)
+        name, source = sample["case"], sample["source"]
+        image, label = plain_tensors(transformed(self._transform, sample, random))
         heartbeat.beat()
-        image, label = _plain_tensors(sample)
+        # The trial before the first step may have missed a transform that seldom applies.
+        if plan.strict_components and type(self._transform) is not Augment and (fault := label_fault(label, plan)):
+            raise UserError(f"In step {step}, `transforms` {fault}")
         if plan.position_axes:
             # A little off, so that the network does not lean on how exactly the scans are framed.
-            shifted = corner + random.normal(0, _POSITION_NOISE, 3) * case.label.shape
-            positions = position_channels(shifted.tolist(), plan.patch_size, case.label.shape, plan.position_axes)
+            shifted = source.corner + random.normal(0, _POSITION_NOISE, 3) * source.label.shape
+            positions = position_channels(shifted.tolist(), plan.patch_size, source.label.shape, plan.position_axes)
             image = torch.cat([image, torch.from_numpy(positions)])
         return name, image, label
 
@@ -91,8 +105,41 @@ def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random
     return np.clip(corner, lowest, highest)
 
 
-def _plain_tensors(sample: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if isinstance(sample, list) and len(sample) == 1:
+def transformed(transform: Callable, sample: dict[str, Any], random: np.random.Generator) -> Any:
+    seed_globals(random)
+    if hasattr(transform, "set_random_state"):
+        transform.set_random_state(seed=int(random.integers(2**32)))
+    return transform(sample)
+
+
+def label_fault(label: torch.Tensor, plan: Plan) -> str | None:
+    """What a transform has done wrong to a label, as the rest of a sentence."""
+    if len(label) > 1:
+        is_one_hot = len(label) == plan.out_channels and label.min() >= 0 and label.sum(0).max() < 1.001
+        if is_one_hot and plan.activation == "softmax" and plan.labels.ignore is None:
+            return None  # For a loss that takes it so.
+        return (
+            f"gives the label {len(label)} channels, and must leave it as class indices. Give an intensity transform "
+            "only the key image. For regions, list their values, as in data.labels={whole: [1,2,3], core: [2,3]}."
+        )
+    if not torch.equal(label, label.round()):
+        return (
+            "leaves fractional class indices in the label. Give a spatial transform mode=[bilinear,nearest] for its "
+            "keys [image,label], and give an intensity transform only the key image."
+        )
+    highest = plan.labels.ignore_index - (plan.labels.ignore is None)
+    if label.min() < 0 or label.max() > highest:
+        return f"leaves values in the label that are no class index from 0 to {highest}. Take label out of its keys."
+    return None
+
+
+def plain_tensors(sample: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if isinstance(sample, list) and len(sample) > 1:
+        raise UserError(
+            f"`transforms` returned {len(sample)} crops of one patch (num_samples), and must return one. "
+            "Remove the crop, and set data.patch_size and trainer.batch_size."
+        )
+    if isinstance(sample, list) and sample:
         sample = sample[0]
     if not isinstance(sample, dict) or not {"image", "label"} <= sample.keys():
         raise UserError(

@@ -1,12 +1,16 @@
 """How each channel's intensities are scaled."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import CaseStats
+from medtrain.errors import UserError, suggest
 from medtrain.planning.mirroring import words
-from medtrain.planning.plan import Normalization
+from medtrain.planning.plan import SCHEMES, Normalization
 from medtrain.planning.resolution import rounded
 
 CT_WORDS = {"ct", "cta", "ctv", "ncct", "cect", "ldct"}
@@ -15,12 +19,83 @@ OTHER_MODALITY_WORDS = {"mr", "mri", "t", "flair", "adc", "dwi", "swi", "phase",
 AIR_HOUNSFIELD, DENSE_TISSUE_HOUNSFIELD, LOWEST_PADDING_HOUNSFIELD = -900, 100, -8192
 HOUNSFIELD_RANGE = (-1000.0, 3000.0)
 NARROWEST_HOUNSFIELD = 50.0
+_NAMED_BY_NNUNET = {"nonorm": "none", "zscore": "zscore", "rescale_to_0_1": "minmax"}
+"""In an nnU-Net dataset, these channel names are instructions."""
+_OPTIONS = ("window", "to", "mean", "std", "scheme", "percentiles", "nonzero")
+
+
+def plan_intensities(
+    data: DataConfig, names: Sequence[str], cases: Sequence[CaseStats], may_compress: bool
+) -> tuple[Normalization, ...]:
+    """Each channel's scaling: as `data.intensities` says, else as `data.normalization` does, else planned."""
+    given = {str(key): options for key, options in (data.intensities or {}).items()}
+    known = ["all", *names, *map(str, range(len(names)))]
+    for key in given.keys() - set(known):
+        raise UserError(f"data.intensities names '{key}', which is no channel. {suggest(key, known)}")
+    scalings = []
+    for channel, name in enumerate(names):
+        key = intensities_key(data, name, channel)
+        options = _checked_options(f"data.intensities.{key}", given[key]) if key else {}
+        # Percentiles and `nonzero` ask for each scan's own statistics.
+        scheme = options.get("scheme", "zscore") if options else data.normalization
+        scaling = _fixed_scaling(options) or plan_normalization(scheme, name, channel, cases, may_compress)
+        percentiles, nonzero = options.get("percentiles", ()), options.get("nonzero", False)
+        scalings.append(replace(scaling, percentiles=percentiles, nonzero=nonzero))
+    return tuple(scalings)
+
+
+def intensities_key(data: DataConfig, name: str, channel: int) -> str | None:
+    """The entry of `data.intensities` for a channel."""
+    return next((key for key in (name, str(channel), "all") if key in map(str, data.intensities or ())), None)
+
+
+def _checked_options(key: str, options: Any) -> Mapping[str, Any]:
+    def is_number(value: Any) -> bool:
+        return type(value) in (int, float) and bool(np.isfinite(value))
+
+    def is_range(value: Any) -> bool:
+        return isinstance(value, list) and len(value) == 2 and all(map(is_number, value)) and value[0] < value[1]
+
+    if not isinstance(options, dict) or not options:
+        raise UserError(f"{key} must be a mapping such as {{window: [-57, 164]}}, but is {options!r}.")
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise UserError(f"There is no setting {key}.{name}. {suggest(str(name), _OPTIONS)}")
+        is_usable, wanted = {
+            "window": (is_range(value), "two rising numbers"),
+            "to": (is_range(value) and "window" in options, "two rising numbers, beside a window"),
+            "mean": (is_number(value) and "std" in options and "to" not in options, "a number, with std and no `to`"),
+            "std": (is_number(value) and value > 0 and "mean" in options, "a number above 0, with mean"),
+            "scheme": (
+                value in SCHEMES and not options.keys() & {"window", "mean"},
+                f"one of {', '.join(SCHEMES)}, with no window or mean",
+            ),
+            "percentiles": (is_range(value) and value[0] >= 0 and value[1] <= 100, "two rising numbers from 0 to 100"),
+            "nonzero": (isinstance(value, bool), "true or false"),
+        }[name]
+        if not is_usable:
+            raise UserError(f"{key}.{name} must be {wanted}, but is {value!r}.")
+    return options
+
+
+def _fixed_scaling(options: Mapping[str, Any]) -> Normalization | None:
+    """The `ct` scheme is a clip and two constants, whatever the modality."""
+    if "mean" in options:
+        widest = float(np.finfo(np.float32).max)
+        low, high = options.get("window", (-widest, widest))
+        return Normalization("ct", float(low), float(high), float(options["mean"]), float(options["std"]))
+    if "window" not in options:
+        return None
+    (low, high), (bottom, top) = options["window"], options.get("to", (0, 1))
+    scale = (high - low) / (top - bottom)
+    return Normalization("ct", float(low), float(high), low - bottom * scale, scale)
 
 
 def plan_normalization(
     scheme: str | None, name: str, channel: int, cases: Sequence[CaseStats], may_compress: bool
 ) -> Normalization:
     """`scheme` is the user's choice, if any."""
+    scheme = scheme or _NAMED_BY_NNUNET.get(name.lower())
     may_compress = may_compress and scheme is None
     lowest, highest = np.median([case.intensity_range[channel] for case in cases], axis=0)
     # Scanners fill what lies outside their field of view with a value far below air's, such as -32768.

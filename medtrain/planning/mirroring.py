@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
+from medtrain.config.components import parts_of
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.datasets.dataset import CaseStats
 from medtrain.errors import UserError
@@ -53,14 +55,34 @@ def safe_mirror_axes(labels: LabelSet, cases: Sequence[CaseStats]) -> tuple[str,
 
 def checked_mirror_axes(wanted: Sequence[str], labels: LabelSet) -> tuple[str, ...]:
     """The user's axes in array order, unless they would swap a left label with its right one."""
-    lefts, rights = _names_by_stem(labels, LEFT), _names_by_stem(labels, RIGHT)
-    pairs = [(name, rights[stem]) for stem, name in lefts.items() if stem in rights]
+    pairs = left_right_pairs(labels)
     if pairs and ANATOMICAL_AXES[0] in wanted:
         raise UserError(
             f"Mirroring {ANATOMICAL_AXES[0]} would swap the labels '{pairs[0][0]}' and '{pairs[0][1]}'. "
             f"Take {ANATOMICAL_AXES[0]} out of data.mirror_axes."
         )
     return tuple(axis for axis in ANATOMICAL_AXES if axis in wanted)
+
+
+def left_right_pairs(labels: LabelSet) -> list[tuple[str, str]]:
+    lefts, rights = _names_by_stem(labels, LEFT), _names_by_stem(labels, RIGHT)
+    return [(name, rights[stem]) for stem, name in lefts.items() if stem in rights]
+
+
+def trained_mirror_axes(transforms: Any) -> tuple[str, ...]:
+    """The axes that a stored `transforms` config flips, each by itself, at whatever depth. Nothing is imported."""
+    flipped = set()
+    for _, part in parts_of("transforms", transforms):
+        match part["_target_"].rpartition(".")[2], {"strength": 1.0, "prob": 0.1} | part:
+            case "Augment", {"strength": int(strength) | float(strength), "mirror_axes": [*axes]}:
+                flipped |= set(mirror_chances(strength, [axis for axis in ANATOMICAL_AXES if axis in axes]))
+            case _, {"prob": 0}:
+                pass
+            case "RandFlipd" | "RandFlipD" | "RandFlipDict", {"spatial_axis": int(axis) | [int(axis)]}:
+                flipped.add(ANATOMICAL_AXES[axis % 3])
+            case "RandAxisFlipd" | "RandAxisFlipD" | "RandAxisFlipDict", _:
+                flipped |= set(ANATOMICAL_AXES)
+    return tuple(axis for axis in ANATOMICAL_AXES if axis in flipped)
 
 
 def _names_by_stem(labels: LabelSet, side: set[str]) -> dict[tuple[str, ...], str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,15 @@ class Normalization:
     std: float = 1.0
     compress: bool = False
     """Whether `ct` then applies asinh, which keeps the contrast near `mean` and still tells air from fat from bone."""
+    percentiles: Sequence[float] = ()
+    """Each scan is first clipped to these two of its own."""
+    nonzero: bool = False
+    """Whether voxels of 0 are left out of what is measured, and stay 0."""
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) if self.scheme == "ct" else {"scheme": self.scheme}
+        stored = asdict(self)
+        options = {name: value for name in ("percentiles", "nonzero") if (value := stored.pop(name))}
+        return (stored if self.scheme == "ct" else {"scheme": self.scheme}) | options
 
     def display_window(self) -> tuple[float, float] | None:
         """The intensities to show from black to white, if they are the same for every scan."""
@@ -100,6 +107,10 @@ class Plan:
 
     profile: Profile | None = field(default=None, compare=False)
     """What the training cases were like. It changes no mask, and only tells when to warn."""
+    strict_components: bool = False
+    """Whether a component that would spoil the model is refused. A run from before those checks gets warnings."""
+    inherited_model: dict[str, Any] | None = field(default=None, hash=False)
+    """The `model` of the run that this one was started from, which takes the place of the default one."""
 
     pace: Pace = ()
     reasons: dict[str, str] = field(default_factory=dict, compare=False)
@@ -116,6 +127,14 @@ class Plan:
     @property
     def out_channels(self) -> int:
         return self.labels.channels(self.activation)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        structures = self.labels.structures
+        if self.activation == "sigmoid":
+            return tuple(structures)
+        name_of = {value: name for name, values in reversed(structures.items()) for value in values}
+        return ("background", *(name_of[value] for value in self.labels.values[1:]))
 
     @property
     def schedule_steps(self) -> int:
@@ -184,6 +203,11 @@ class Plan:
             "spacing": len(self.spacing) == 3 and all(0 < size < math.inf for size in self.spacing),
             "normalization": len(self.normalization) == self.in_channels
             and all(each.scheme in SCHEMES and each.low <= each.high and each.std > 0 for each in self.normalization),
+            "percentiles": all(
+                not each.percentiles
+                or (len(each.percentiles) == 2 and 0 <= each.percentiles[0] < each.percentiles[1] <= 100)
+                for each in self.normalization
+            ),
             "patch_size": len(self.patch_size) == 3
             and all(isinstance(edge, int) and edge > 0 for edge in self.patch_size),
             "mirror_axes": set(self.mirror_axes) <= set(ANATOMICAL_AXES),

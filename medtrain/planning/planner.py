@@ -15,7 +15,7 @@ from medtrain.datasets.dataset import CaseStats, Dataset, Split
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.resampling import Shape
-from medtrain.planning.intensities import plan_normalization
+from medtrain.planning.intensities import plan_intensities
 from medtrain.planning.mirroring import checked_mirror_axes, safe_mirror_axes
 from medtrain.planning.pace import from_setting
 from medtrain.planning.parts import part_rules
@@ -23,6 +23,7 @@ from medtrain.planning.plan import Plan
 from medtrain.planning.position import telling_axes
 from medtrain.planning.recipes import Recipe, recipe_without_budget
 from medtrain.planning.resolution import Resolution, plan_resolution
+from medtrain.planning.source import open_source
 from medtrain.planning.topology import fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
 from medtrain.screening.outliers import training_profile
 
@@ -60,6 +61,15 @@ def uses_planned_unet(config: Config) -> bool:
 
 def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware, recipe: Recipe | None = None) -> Plan:
     """`recipe` is the scale that a time budget has chosen."""
+    source = open_source(config.trainer.init_from)
+    if source is None:
+        return _plan_from_scratch(dataset, split, config, hardware, recipe)
+    return source.adapt(_plan_from_scratch(dataset, split, source.fill_in(config), hardware, recipe), config)
+
+
+def _plan_from_scratch(
+    dataset: Dataset, split: Split, config: Config, hardware: Hardware, recipe: Recipe | None
+) -> Plan:
     data, trainer, labels = config.data, config.trainer, dataset.labels
     cases = [dataset.stats[name] for name in sorted(split.train)]
     if not cases:
@@ -90,10 +100,8 @@ def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware
         crop=resolution.crop,
         slice_axis=resolution.slice_axis,
         antialias=True,
-        normalization=tuple(
-            plan_normalization(data.normalization, name, channel, cases, may_compress=planned_unet)
-            for channel, name in enumerate(dataset.channel_names)
-        ),
+        strict_components=True,
+        normalization=plan_intensities(data, dataset.channel_names, cases, may_compress=planned_unet),
         patch_size=patch,
         batch_size=batch,
         features=recipe.features[: len(strides)],

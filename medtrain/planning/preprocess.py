@@ -5,6 +5,7 @@ Only element-wise NumPy and sums in a fixed order are used, so the number of thr
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,13 @@ def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tupl
 def normalize(channel: np.ndarray, normalization: Normalization) -> np.ndarray:
     # Sums follow memory order, which would otherwise depend on how the file was oriented.
     channel = np.ascontiguousarray(channel, dtype=np.float32)
+    if normalization.nonzero:
+        is_inside, result = channel != 0, np.zeros_like(channel)
+        if is_inside.any():
+            result[is_inside] = normalize(channel[is_inside][None], replace(normalization, nonzero=False))[0]
+        return result
+    if normalization.percentiles:
+        channel = channel.clip(*np.percentile(channel, normalization.percentiles).astype(np.float32))
     if normalization.scheme == "none":
         return channel
     if normalization.scheme == "ct":

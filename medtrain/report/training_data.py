@@ -39,7 +39,7 @@ def _verified(config: DataConfig, run: Run) -> Dataset:
         dataset = open_dataset(config, _CHECK_THREADS)
     except UserError as error:
         raise UserError(f"{changed}, or cannot be read. {fix}\n{error}") from None
-    if checksum(data_fingerprint(dataset, dataset.splits[config.fold])) != run.summary.get("data_fingerprint"):
+    if checksum(data_fingerprint(dataset, dataset.splits[config.split_index])) != run.summary.get("data_fingerprint"):
         raise UserError(f"{changed}: its fingerprint differs. {fix}")
     return dataset
 

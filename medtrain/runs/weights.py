@@ -17,6 +17,8 @@ from medtrain.memory import is_out_of_memory
 from medtrain.runs.folder import RunDir, writing
 
 CHECKPOINT_FORMAT = 1
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "network_weights", "network", "net", "model")
+"""Where training frameworks keep the network in their checkpoints."""
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
@@ -100,7 +102,9 @@ def read_weights(source: Path) -> dict[str, torch.Tensor]:
     path = RunDir(source).model if source.is_dir() else source
     stored = _read_tensors(path)
     if "checksum" in stored:
-        return dict(_verified(stored, path)["network"])
+        checkpoint = _verified(stored, path)
+        return dict(checkpoint.get("average", checkpoint["network"]))
+    stored = next((stored[key] for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)), stored)
     if not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
         raise UserError(f"{path} is not a state dict: it has the keys {list(stored)[:8]}. Save the network's own.")
     return {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in stored.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -41,6 +41,8 @@ class Score:
     """Predicted minus reference."""
     reference_ml: float
     predicted_ml: float
+    metrics: dict[str, float | None] = field(default_factory=dict, hash=False)
+    """The user's own, by name."""
 
     @classmethod
     def absent(cls, case: str, label: str) -> "Score":

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from medtrain.errors import UserError
@@ -17,10 +18,14 @@ COLUMNS = ("case", "label", *NUMBER_COLUMNS, "outcome")
 def write_cases(path: Path, scores: Iterable[Score]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(COLUMNS)
+    scores = list(scores)
+    metrics = list(dict.fromkeys(name for score in scores for name in score.metrics))
+    writer.writerow([*COLUMNS, *(as_cell(f"metrics.{name}" if name in COLUMNS else name) for name in metrics)])
     for score in scores:
         numbers = (getattr(score, column) for column in NUMBER_COLUMNS)
-        writer.writerow([as_cell(score.case), as_cell(score.label), *numbers, score.outcome])
+        writer.writerow(
+            [as_cell(score.case), as_cell(score.label), *numbers, score.outcome, *map(score.metrics.get, metrics)]
+        )
     write_text(path, text.getvalue())
 
 
@@ -43,7 +48,12 @@ def _parse(row: dict[str, str]) -> Score:
     def optional(column: str) -> float | None:
         return float(row[column]) if row[column] else None
 
+    metrics = {}
+    for column in (column for column in row if column not in COLUMNS):
+        with suppress(ValueError):  # Someone's notes.
+            metrics[column.removeprefix(TEXT_MARK).removeprefix("metrics.")] = optional(column)
     return Score(
+        metrics=metrics,
         case=row["case"].removeprefix(TEXT_MARK),
         label=row["label"].removeprefix(TEXT_MARK),
         outcome=Outcome(row["outcome"]),

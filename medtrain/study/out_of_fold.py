@@ -17,7 +17,7 @@ _KEPT_OF_A_FOLD = ("step", "train_seconds", "patches_per_second", "dice")
 
 def describe_fold(fold: Fold, dataset: Dataset, status: str) -> dict[str, Any]:
     summary = fold.run.read_summary() or {}
-    number = fold.config.data.fold
+    number = fold.config.data.split_index
     # A summary with another status is left from an earlier command.
     kept = {key: summary.get(key) if summary.get("status") == status else None for key in _KEPT_OF_A_FOLD}
     return {"fold": number, "status": status, "cases": len(dataset.splits[number].val), **kept}

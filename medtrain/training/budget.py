@@ -22,7 +22,7 @@ from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import Hardware, hardware_of, make_plan, uses_planned_unet
-from medtrain.planning.recipes import Recipe, ladder
+from medtrain.planning.recipes import Recipe, ladder, recipe_without_budget
 from medtrain.training.experiment import with_plan
 
 _LEAST_SLOWDOWN = 1.3
@@ -42,12 +42,12 @@ def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
     hardware = hardware_of(world.device)
     if config.trainer.budget:
         return _plan_to_budget(config, dataset, hardware, world)
-    return world.on_main(lambda: make_plan(dataset, dataset.splits[config.data.fold], config, hardware))
+    return world.on_main(lambda: make_plan(dataset, dataset.splits[config.data.split_index], config, hardware))
 
 
 def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world: World) -> Plan:
     """The largest recipe that still gets enough steps, with an estimate of how many fit."""
-    budget, split = seconds(str(config.trainer.budget)), dataset.splits[config.data.fold]
+    budget, split = seconds(str(config.trainer.budget)), dataset.splits[config.data.split_index]
     recipes = ladder(hardware.device, uses_planned_unet(config))
     console.say(f"Timing a few steps, to plan for {config.trainer.budget} of training.")
 
@@ -55,7 +55,8 @@ def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world:
         fixed = deepcopy(config)
         fixed.trainer.max_steps, fixed.trainer.pace = steps, [0, steps]
         if "features" not in plan_references(config.model):
-            recipe = replace(recipe, features=recipes[0].features)
+            # No network of the recipe's width is built, so that width must not choose the optimiser and its rate.
+            recipe = replace(recipe, features=recipe_without_budget(hardware.device, False, None).features)
         plan = make_plan(dataset, split, fixed, hardware, recipe)
         if config.trainer.batch_size is None:
             at_once = world.size * config.trainer.accumulation
@@ -113,7 +114,7 @@ def _seconds_per_step(config: Config, plan: Plan, world: World) -> float:
 def _with_affordable_validation(plan: Plan, config: Config, dataset: Dataset) -> Plan:
     """Validate no more often than a few percent of the training time pays for."""
     voxels, shared = 0, shared_voxels(plan, config.validation.overlap).tolist()
-    for name in dataset.splits[config.data.fold].val:
+    for name in dataset.splits[config.data.split_index].val:
         stats = dataset.stats[name]
         scan = stats.content_shape if plan.crop else stats.shape
         shape = resampled_shape(scan, stats.spacing, plan.spacing, kept_axis=plan.slice_axis)

@@ -13,7 +13,7 @@ import medtrain
 from medtrain import console
 from medtrain.config.compose import resolve, to_yaml
 from medtrain.config.layers import group_option
-from medtrain.config.schema import Config, DataConfig
+from medtrain.config.schema import Component, Config, DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
 from medtrain.datasets.synthetic import ensure_dataset
@@ -21,6 +21,7 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.files import write_text
 from medtrain.imaging.nifti import ReadOptions
+from medtrain.inference.trust import reasons_to_distrust
 from medtrain.nn.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.planning.pace import Pace, as_setting
@@ -31,6 +32,7 @@ _LISTED = 12
 _LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
 # Hosts may differ in where they keep things, and in how many cores they have.
 _PER_HOST = (
+    "run.dir",  # Rank 0's counts. With ${now:} in it, each process that a launcher starts has read its own clock.
     "data.root",
     "data.split",
     "data.subjects",
@@ -92,7 +94,7 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
     require_same("config", shared_settings(config), world)
     threads = world.cores * world.ranks_on_host
     dataset = world.host_leader_first(lambda: open_dataset(data, threads, config.run.dir))
-    require_same("data", data_fingerprint(dataset, dataset.splits[data.fold]), world)
+    require_same("data", data_fingerprint(dataset, dataset.splits[data.split_index]), world)
     if data.root:
         for warning in dataset.warnings:
             console.warn(warning)
@@ -101,7 +103,7 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
 
 def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experiment:
     """Fill the cache on each host."""
-    split = dataset.splits[config.data.fold]
+    split = dataset.splits[config.data.split_index]
     cache = CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data))
     if world.leads_host:
         cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
@@ -124,10 +126,23 @@ def with_plan(config: Config, plan: Plan) -> Config:
         config.trainer.precision = plan.precision
     if config.validation.every_steps is None:
         config.validation.every_steps = plan.validate_every
-    if not plan.planned_unet and config.model == group_option("model", "auto"):
+    if plan.inherited_model and config.model == group_option("model", "auto"):
+        config.model = _trusted(plan.inherited_model)
+    elif not plan.planned_unet and config.model == group_option("model", "auto"):
         # A plan of format 1, when the default model was this one.
         config.model = group_option("model", "planned")
     return resolve(config, plan.variables())
+
+
+def _trusted(model: Component) -> Component:
+    """The run that it comes from may be anyone's."""
+    if reasons := list(reasons_to_distrust(model, "model")):
+        lines = [
+            "The network of the run in trainer.init_from could run any code:",
+            *(f"  - {each}" for each in reasons),
+        ]
+        raise UserError("\n".join([*lines, "If you trust it, copy that run's `model` into your own config."]))
+    return deepcopy(model)
 
 
 def versions() -> dict[str, str]:

@@ -1,9 +1,9 @@
 """Two ways to the gradient of a global batch: DDP's, and one that gives the same bits on any number of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -79,6 +79,13 @@ def _chunk(whole: range, chunks: int, index: int) -> range:
     return whole[start:stop]
 
 
+class Forward(NamedTuple):
+    loss: torch.Tensor
+    logits: torch.Tensor | None
+    terms: dict[str, torch.Tensor]
+    """The parts of the loss that the objective has named."""
+
+
 class Learner(nn.Module):
     """The network with its objective. DDP wraps this, so it sees one forward however often the network is called."""
 
@@ -89,17 +96,23 @@ class Learner(nn.Module):
         objective: Callable,
         autocast_dtype: torch.dtype | None,
         channels_last: bool,
+        frozen_layers: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__()
         self.network = network
         self.criterion = criterion
         self.objective = objective
         self.autocast_dtype = autocast_dtype
+        self.frozen_layers = tuple(frozen_layers)
         self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
 
-    def forward(
-        self, image: torch.Tensor, target: torch.Tensor, unknown: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def train(self, mode: bool = True) -> "Learner":
+        super().train(mode)
+        for layer in self.frozen_layers:
+            layer.training = False
+        return self
+
+    def forward(self, image: torch.Tensor, target: torch.Tensor, unknown: torch.Tensor | None = None) -> Forward:
         # Copies, because a network may write into its input.
         image, target = image.clone(memory_format=self._layout), target.clone()
         marginal = None if unknown is None else MarginalLoss(self.criterion, unknown, self.criterion.activation)
@@ -108,8 +121,15 @@ class Learner(nn.Module):
         if marginal:
             marginal.require_called()
         loss, logits = result if isinstance(result, tuple) else (result, None)
+        terms = {}
+        if isinstance(loss, Mapping):
+            terms = {
+                str(name): torch.as_tensor(term, device=image.device).float().mean() for name, term in loss.items()
+            }
+            loss = terms.pop("loss") if "loss" in terms else sum(terms.values())
         # Detached, or DDP would wait for gradients of whatever only the logits depend on.
-        return loss.float().mean(), None if logits is None else logits.detach()
+        terms = {name: term.detach() for name, term in terms.items()}
+        return Forward(loss.float().mean(), None if logits is None else logits.detach(), terms)
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -123,6 +143,7 @@ class Pass:
     """Of this rank's batch."""
     loss: torch.Tensor
     logits: torch.Tensor | None
+    terms: dict[str, torch.Tensor]
 
 
 @dataclass
@@ -173,14 +194,14 @@ class AveragedGradients(Gradients):
                 self._holding_back(more_to_come=not is_last),
                 sharing_batch(self.world, offset, len(micro_batch.all_slots), counts=bool(micro_batch.slots)),
             ):
-                loss, logits = self._replica(*(part[rows] for part in batch))
+                loss, logits, terms = self._replica(*(part[rows] for part in batch))
                 # DDP averages over ranks, and the batch's mean is over samples.
                 weight = self.world.size * len(micro_batch.slots) / self.batch_size
                 self.scaler.scale(loss * weight).backward()
             self.stopwatch.switch("compute")
             heartbeat.beat()
             if micro_batch.slots:
-                yield Pass(rows, loss.detach(), logits)
+                yield Pass(rows, loss.detach(), logits, terms)
 
     def _holding_back(self, more_to_come: bool) -> Any:
         if more_to_come and isinstance(self._replica, DistributedDataParallel):
@@ -199,14 +220,14 @@ class ExactGradients(Gradients):
             for row, slot in enumerate(micro_batch.slots, start=rows.start):
                 self._set_buffers(buffers_before)
                 self.seeder.for_slot(step, slot)
-                loss, logits = self.learner(*(part[row : row + 1] for part in batch))
+                loss, logits, terms = self.learner(*(part[row : row + 1] for part in batch))
                 self.scaler.scale(loss).backward()
                 samples.append([parameter.grad for parameter in parameters])
                 self.learner.zero_grad()
                 if slot == 0:
                     buffers_after = self._copy_buffers()
                 heartbeat.beat()
-                yield Pass(slice(row, row + 1), loss.detach(), logits)
+                yield Pass(slice(row, row + 1), loss.detach(), logits, terms)
         self._set_buffers(buffers_after)
         self.scaler.scale(batch[0].new_zeros(()))  # A rank with no sample must start its scaler too.
         with self.stopwatch.measuring("communication"):
@@ -223,7 +244,8 @@ class ExactGradients(Gradients):
 
 def refuse_inexact(learner: Learner, compiled: bool) -> None:
     obstacles = []
-    if layers := list(batch_norms(learner)):
+    frozen = [layer for layer in learner.frozen_layers if getattr(layer, "track_running_stats", False)]
+    if layers := [name for name, layer in batch_norms(learner).items() if layer not in frozen]:
         obstacles.append(f"batch norm (first in '{layers[0]}') mixes samples: use instance or group norm")
     if learner.criterion.mixes_samples:
         obstacles.append(

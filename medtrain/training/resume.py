@@ -32,7 +32,7 @@ def identity(config: Config, dataset: Dataset, plan: Plan) -> dict[str, Any]:
     portable = with_plan(config.in_folder(None), plan)
     return {
         "settings": deciding_settings(portable),
-        "data": data_fingerprint(dataset, dataset.splits[config.data.fold]),
+        "data": data_fingerprint(dataset, dataset.splits[config.data.split_index]),
         "plan": plan.to_json(),
         "versions": versions(),
     }

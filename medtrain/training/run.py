@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from medtrain import console
-from medtrain.config.compose import plan_references
+from medtrain.config.compose import at_moment, plan_references
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset
 from medtrain.datasets.splits import write_splits
@@ -21,7 +22,8 @@ from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
-from medtrain.nn.network import start_from
+from medtrain.handlers.stock.refusals import advice_against
+from medtrain.handlers.stock.states import with_state
 from medtrain.nn.precision import numerics
 from medtrain.planning.describe import describe_plan
 from medtrain.planning.plan import Plan
@@ -30,6 +32,7 @@ from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
 from medtrain.training.experiment import Experiment, open_dataset_together, set_up
 from medtrain.training.factory import attach_handlers, build_trainer
+from medtrain.training.fine_tuning import start_from
 from medtrain.training.gradients import Learner
 from medtrain.training.resume import deciding_settings, find_resume_point, identity
 from medtrain.training.trainer import Trainer
@@ -50,7 +53,9 @@ class Engines:
         handlers = self.trainer.train_state.handlers
         if name in handlers:
             raise UserError(f"There is a handler named '{name}' already. Choose another name.")
-        handlers[name] = handler
+        if advice := advice_against(type(handler)):
+            raise UserError(f"{type(handler).__name__} is not used here. {advice}")
+        handlers[name] = with_state(handler, self.trainer)
         handler.attach(self.trainer)
 
     def run(self) -> dict[str, Any]:
@@ -112,6 +117,7 @@ def build_engines(config: Config) -> Iterator[Engines]:
 def open_run(config: Config, world: World) -> Iterator[Engines]:
     dataset = open_dataset_together(config, world)
     folder = Path(world.on_main(lambda: config.run.dir or default_folder(config))).absolute()
+    config = at_moment(config, world.on_main(datetime.now))
     with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
         yield engines
 
@@ -136,7 +142,7 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         _announce(config, experiment, trainer.train_state.learner, world)
         if not resumed and config.trainer.init_from:
             network = trainer.network
-            world.on_main(lambda: start_from(network, Path(str(config.trainer.init_from))))
+            world.on_main(lambda: start_from(network, experiment.config, plan))
             world.copy_from_main_([*network.parameters(), *network.buffers()])
         with world.watchdog.reporting():
             yield Engines(trainer, trainer.evaluator, run.path, results)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.handlers.progress import Progress
+from medtrain.nn.schedules import Schedule
 from medtrain.runs.weights import snapshot
 from medtrain.training.gradients import Learner
 
@@ -31,11 +32,18 @@ class TrainState:
     scheduler: Any
     scaler: torch.amp.GradScaler
     progress: Progress
+    average: nn.Module | None = None
+    """A second network that holds the moving average of the weights, under `trainer.ema`."""
     handlers: dict[str, Any] = field(default_factory=dict)
     """The user's, by name. A checkpoint holds each rank's state of them."""
     builtin_handlers: list[Any] = field(default_factory=list)
     """medtrain's own whose state is the same on every rank. It is a few plain values each, and all of them go into
     the checkpoint's `progress`, so their keys must differ."""
+
+    @property
+    def scored_network(self) -> nn.Module:
+        """The network that is validated, and whose weights are the run's result."""
+        return self.network if self.average is None else self.average
 
     def progress_state(self) -> dict[str, Any]:
         """Small and the same on every rank. It has changed whenever there is something new to save."""
@@ -48,7 +56,9 @@ class TrainState:
         """All that is the same on every rank."""
         learned = self.learner.state_dict()
         beside_network = {key: value for key, value in learned.items() if not key.startswith("network.")}
+        average = {} if self.average is None else {"average": snapshot(self.average.state_dict())}
         return {
+            **average,
             "step": self.progress.step,
             "progress": self.progress_state(),
             "network": _loadable("model", snapshot(self.network.state_dict())),
@@ -76,7 +86,10 @@ class TrainState:
     def restore_training(self, checkpoint: Mapping[str, Any]) -> None:
         """The weights, the optimiser, the scheduler and the scaler."""
         network = {f"network.{key}": value for key, value in checkpoint["network"].items()}
+        _resize_buffers(self.learner, checkpoint["loss"])
         try:
+            if self.average is not None:
+                self.average.load_state_dict(checkpoint["average"])
             self.learner.load_state_dict(network | checkpoint["loss"])
         except RuntimeError as error:
             raise UserError(
@@ -84,7 +97,12 @@ class TrainState:
             ) from None
         self.optimizer.load_state_dict(_decode(checkpoint["optimizer"]))
         _lay_out_like_parameters(self.optimizer)
+        rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scheduler.load_state_dict(_decode(checkpoint["scheduler"]))
+        if not isinstance(self.scheduler, Schedule):
+            # Each of medtrain's schedules inside a SequentialLR has set the rate, whether or not it is its turn.
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
         if checkpoint["scaler"]:
             self.scaler.load_state_dict(checkpoint["scaler"])
 
@@ -95,6 +113,14 @@ class TrainState:
         for name, handler in self.handlers.items():
             if name in states and hasattr(handler, "load_state_dict"):
                 handler.load_state_dict(_decode(states[name]))
+
+
+def _resize_buffers(learner: nn.Module, stored: Mapping[str, Any]) -> None:
+    """A loss may reshape a buffer in its first call, as MONAI's do with one weight for all classes."""
+    for name, buffer in list(learner.named_buffers()):
+        if name in stored and stored[name].shape != buffer.shape:
+            owner, _, attribute = name.rpartition(".")
+            setattr(learner.get_submodule(owner), attribute, stored[name].to(buffer.device, copy=True))
 
 
 def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:

@@ -13,22 +13,15 @@ from medtrain import console
 from medtrain.config.schema import TrainerConfig
 from medtrain.distributed.world import World
 from medtrain.errors import RunFailed
-from medtrain.handlers.metrics import CaseMetric
+from medtrain.handlers.metrics import CaseMetric, channels_of
+from medtrain.handlers.output import EngineOutput
 from medtrain.handlers.progress import Stopwatch
+from medtrain.nn.schedules import Schedule, Unscheduled
 from medtrain.nn.targets import Targets
 from medtrain.nn.unknown import UnknownOutputs
 from medtrain.planning.pace import schedule_position
 from medtrain.training.gradients import Gradients, Pass, Seeder
 from medtrain.training.state import TrainState
-
-
-class EngineOutput(dict):
-    """A batch's results. `output[i]` is sample `i`, as MONAI's handlers expect, without paying to decollate."""
-
-    def __missing__(self, key: Any) -> dict[str, Any]:
-        if not isinstance(key, int):
-            raise KeyError(key)
-        return {name: value[key] if getattr(value, "ndim", 0) else value for name, value in self.items()}
 
 
 @dataclass
@@ -44,6 +37,8 @@ class TrainingStep:
     seeder: Seeder
     world: World
     stopwatch: Stopwatch
+    spacing: tuple[float, ...]
+    _has_warned_of_rate: bool = False
 
     def __call__(self, engine: Any, batch: dict[str, Any]) -> EngineOutput:
         with self.stopwatch.measuring("compute"):
@@ -64,13 +59,17 @@ class TrainingStep:
 
         losses: list[tuple[slice, torch.Tensor]] = []
         measured: list[list[float]] = []
+        terms: dict[int, dict[str, float]] = {}
         rows, logits = slice(0), None  # A rank with no slot of its own has no pass.
         for done in self.gradients(step, *inputs):
             rows, logits = done.rows, done.logits
             losses.append((rows, done.loss))
             measured += self._measure(done, label, unknown)
+            if done.terms:
+                named = {name: term.item() for name, term in done.terms.items()}
+                terms |= dict.fromkeys(batch["slot"][rows], named)
         self.seeder.after_backward(step)
-        values = self._over_all_ranks(batch["slot"], losses, measured)
+        values = self._over_all_ranks(batch["slot"], losses, measured, terms)
 
         engine.state.output = EngineOutput(image=image[rows], label=target[rows], pred=logits, loss=values["loss"])
         scaler.unscale_(optimizer)
@@ -84,14 +83,26 @@ class TrainingStep:
                 buffer.copy_(before)
         scaler.update()
         values["lr"] = float(optimizer.param_groups[0]["lr"])
-        if not isinstance(self.state.scheduler, ReduceLROnPlateau):
-            pace = self.state.progress.pace
-            for _ in range(schedule_position(pace, step - 1), schedule_position(pace, step)):
-                self.state.scheduler.step()
+        values |= {f"lr/{group['name']}": float(group["lr"]) for group in optimizer.param_groups if "name" in group}
+        self._advance_schedule(step)
         engine.state.step_values = values
         engine.state.metrics.update({name: values[name] for name in self.metrics})
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return engine.state.output
+
+    def _advance_schedule(self, step: int) -> None:
+        scheduler, pace = self.state.scheduler, self.state.progress.pace
+        if isinstance(scheduler, ReduceLROnPlateau):
+            return
+        if isinstance(scheduler, Schedule) and not isinstance(scheduler, Unscheduled) and not self._has_warned_of_rate:
+            self._has_warned_of_rate = scheduler.get_last_lr() != [g["lr"] for g in self.state.optimizer.param_groups]
+            if self._has_warned_of_rate:
+                console.warn(
+                    f"A handler changed the learning rate for step {step}, and the scheduler sets its own again after "
+                    "each step. To leave the rate to the handler, set scheduler=none."
+                )
+        for _ in range(schedule_position(pace, step - 1), schedule_position(pace, step)):
+            scheduler.step()
 
     def _update_if_finite(self, loss: float) -> bool:
         state = self.state
@@ -114,11 +125,16 @@ class TrainingStep:
             predictions, targets = predictions * ~unknown[done.rows], targets * ~unknown[done.rows]
         measured = []
         for prediction, target in zip(predictions.split(1), targets.split(1), strict=True):
-            measured.append([metric(prediction, target) for metric in self.metrics.values()])
+            channels = channels_of(prediction, target)
+            measured.append([metric(channels, self.spacing).mean for metric in self.metrics.values()])
         return measured
 
     def _over_all_ranks(
-        self, slots: list[int], losses: list[tuple[slice, torch.Tensor]], measured: list[list[float]]
+        self,
+        slots: list[int],
+        losses: list[tuple[slice, torch.Tensor]],
+        measured: list[list[float]],
+        terms: dict[int, dict[str, float]],
     ) -> dict[str, float]:
         # One entry per slot, so that the mean is added up in the same order on any number of ranks.
         size = self.gradients.batch_size
@@ -131,8 +147,13 @@ class TrainingStep:
             defined = [sample[index] for sample in measured if math.isfinite(sample[index])]
             numbers += [sum(defined), len(defined)]
         with self.stopwatch.measuring("communication"):
-            totals = self.world.total(numbers)
+            *totals, has_terms = self.world.total([*numbers, len(terms)])
+            # Only a rank that has run a sample knows their names.
+            shards = self.world.gather(terms) if has_terms else []
         values = {"loss": sum(totals[:size]) / size}
+        for _, of_slot in sorted(item for shard in shards for item in shard.items()):
+            for name, term in of_slot.items():
+                values[f"loss/{name}"] = values.get(f"loss/{name}", 0.0) + term / size
         for name, total, count in zip(self.metrics, totals[size::2], totals[size + 1 :: 2], strict=True):
             values[name] = total / count if count else math.nan
         return values

@@ -1,10 +1,12 @@
 """Validation by sliding window. Each case is scored once, on its original grid, whatever the number of ranks."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedEvaluator
@@ -14,7 +16,9 @@ from medtrain import console
 from medtrain.datasets.references import read_reference
 from medtrain.datasets.sources import as_checked
 from medtrain.distributed.world import World
-from medtrain.handlers.metrics import CaseMetric, mean_of_defined
+from medtrain.errors import UserError
+from medtrain.handlers.metrics import CaseMetric, Measured, mean_of_defined
+from medtrain.handlers.output import EngineOutput
 from medtrain.handlers.validate import ValidationResult
 from medtrain.handlers.vote import StopsByVote
 from medtrain.imaging.preview import overlay
@@ -26,7 +30,8 @@ from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.scoring.metrics import Score, score_case
 from medtrain.scoring.summary import mean_dice
 from medtrain.training.experiment import Experiment
-from medtrain.training.step import EngineOutput
+
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         metrics: Mapping[str, CaseMetric],
         world: World,
     ) -> None:
+        _refuse_metrics_beyond_memory(metrics, experiment, world)
         self._experiment = experiment
         self._metrics = metrics
         self._world = world
@@ -86,6 +92,12 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         self.add_event_handler(Events.EPOCH_COMPLETED, self._collect)
         self._case_results: dict[str, _CaseResult] = {}
         self._outcome: ValidationResult | None = None
+
+    def recall_best(self, dice: float | None, step: int | None) -> None:
+        """For stock handlers that read the best score so far."""
+        if dice is not None and step is not None:
+            self.state.best_metric = dice
+            self.state.best_metric_epoch = math.ceil(step / self._experiment.plan.steps_per_epoch)
 
     def _structures_in(self, name: str) -> int:
         return len(self._experiment.dataset.stats[name].label_voxels)
@@ -131,6 +143,7 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         if name in self._scored_here:
             self._case_results[name] = self._score_case(name, case.image, mask, label.voxels, label.grid.spacing)
         self._bar.update(engine.state.iteration)
+        engine.state.batch = {"case": [name], "image": case.image[None], "label": label.voxels[None, None]}
         engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
         engine.fire_event(IterationEvents.FORWARD_COMPLETED)
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
@@ -143,14 +156,18 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         measured = {}
         if self._metrics:
             indices = [torch.from_numpy(labels.to_indices(volume).astype(np.int32)) for volume in (mask, reference)]
-            pair = self._targets.for_metrics(indices[0][None, None], indices[1][None, None])
-            if (unknown := self._experiment.unknown_outputs.of([name], torch.device("cpu"))) is not None:
-                pair = pair[0] * ~unknown, pair[1] * ~unknown
-            measured = {key: metric(*pair) for key, metric in self._metrics.items()}
+            unknown = self._experiment.unknown_outputs.of([name], torch.device("cpu"))
+
+            def channels(outputs: slice) -> tuple[torch.Tensor, torch.Tensor]:
+                pair = self._targets.for_metrics(indices[0][None, None], indices[1][None, None], outputs)
+                return pair if unknown is None else (pair[0] * ~unknown[:, outputs], pair[1] * ~unknown[:, outputs])
+
+            measured = {key: metric(channels, spacing) for key, metric in self._metrics.items()}
         undrawn = self._experiment.dataset.cases[name].unknown
+        scores = score_case(name, mask, reference, spacing, labels, self._surfaces, tolerance, undrawn)
         return _CaseResult(
-            score_case(name, mask, reference, spacing, labels, self._surfaces, tolerance, undrawn),
-            measured,
+            [_with_metrics(score, measured) for score in scores],
+            {key: each.mean for key, each in measured.items()},
             overlay(image[0], reference, mask, spacing, labels) if name == self._previewed else None,
         )
 
@@ -162,4 +179,25 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         scores = [score for name in self._names for score in results[name].scores]
         metrics = {key: mean_of_defined(results[name].metrics[key] for name in self._names) for key in self._metrics}
         self._outcome = ValidationResult(scores, mean_dice(scores), metrics, results[self._previewed].preview)
-        engine.state.metrics.update({"mean_dice": self._outcome.mean_dice, **metrics})
+        # Stock handlers take NaN, but not None.
+        numbers = {key: math.nan if value is None else value for key, value in metrics.items()}
+        engine.state.metrics.update({"mean_dice": self._outcome.mean_dice, **numbers})
+        if self._outcome.mean_dice > engine.state.best_metric:
+            engine.state.best_metric, engine.state.best_metric_epoch = self._outcome.mean_dice, engine.state.epoch
+
+
+def _with_metrics(score: Score, measured: Mapping[str, Measured]) -> Score:
+    """A metric of the whole case stands in each of the case's rows."""
+    values = {key: each.by_label.get(score.label, each.mean) for key, each in measured.items()}
+    return replace(score, metrics={key: None if math.isnan(value) else value for key, value in values.items()})
+
+
+def _refuse_metrics_beyond_memory(metrics: Mapping[str, CaseMetric], experiment: Experiment, world: World) -> None:
+    voxels = max(math.prod(experiment.dataset.stats[name].shape) for name in experiment.split.val)
+    needed = 2 * experiment.plan.out_channels * voxels * _FLOAT_BYTES
+    for name, metric in metrics.items():
+        if not metric.per_label and needed > psutil.virtual_memory().total / 2 / world.ranks_on_host:
+            raise UserError(
+                f"metrics.{name} takes all {experiment.plan.out_channels} outputs at once, which needs "
+                f"{needed / 1e9:.0f} GB on each rank for the largest case. Set metrics.{name}.per_label=true."
+            )

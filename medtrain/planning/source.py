@@ -1,0 +1,142 @@
+"""What a run keeps of the run that it is fine-tuned from: the network, and the grid and intensities that it knows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from medtrain.config.compose import plan_references
+from medtrain.config.layers import group_option, read_yaml
+from medtrain.config.schema import Component, Config
+from medtrain.errors import UserError
+from medtrain.planning.intensities import intensities_key
+from medtrain.planning.plan import Normalization, Plan
+from medtrain.runs.folder import RunDir
+
+_NETWORK_FIELDS = (
+    *("features", "strides", "kernels", "depths", "norm", "slice_axis", "deep_supervision", "planned_unet"),
+    *("window_voxels", "optimizer", "learning_rate"),
+)
+_FIELD_OF_ARGUMENT = {"widths": "features", "pooling": "strides", "norm": "norm"}
+"""The planned U-Net's arguments that the planner has taken over from the config."""
+_SET_BY_THE_DATA = ("in_channels", "out_channels", "num_classes")
+_PLACEHOLDER = re.compile(r"channel_\d+|image")
+_KEPT = "as in the run that this one starts from"
+
+
+@dataclass(frozen=True)
+class Source:
+    plan: Plan
+    model: Component
+    """From a file that anyone may have written. It is only data until it has been checked and built."""
+
+    def fill_in(self, config: Config) -> Config:
+        """`config` with the source's value for each of these settings that it leaves open."""
+        data = replace(
+            config.data,
+            spacing=config.data.spacing or list(self.plan.spacing),
+            crop=self.plan.crop if config.data.crop is None else config.data.crop,
+            patch_size=config.data.patch_size or list(self.plan.patch_size),
+        )
+        return replace(config, data=data, model=self.model if _has_default_model(config) else config.model)
+
+    def adapt(self, plan: Plan, config: Config) -> Plan:
+        """`plan` was made for `fill_in(config)`."""
+        left_open = {"spacing": config.data.spacing, "patches": config.data.patch_size}
+        reasons = plan.reasons | {topic: _KEPT for topic, setting in left_open.items() if setting is None}
+        plan = replace(plan, antialias=self.plan.antialias, normalization=self._scalings(plan, config), reasons=reasons)
+        if _has_default_model(config):
+            plan = replace(plan, inherited_model=self._model_for(plan))
+        elif config.model["_target_"] != self.model["_target_"]:
+            return plan
+        given = {
+            field
+            for argument, field in _FIELD_OF_ARGUMENT.items()
+            if plan.planned_unet and not plan_references(config.model.get(argument))
+        }
+        kept: dict[str, Any] = {name: getattr(self.plan, name) for name in _NETWORK_FIELDS if name not in given}
+        if "norm" in given:
+            del kept["window_voxels"]
+        # Another transform or objective could move the patch, and leave its position behind.
+        keeps_place = (config.transforms["_target_"], config.objective["_target_"]) == (
+            "medtrain.Augment",
+            "medtrain.Supervised",
+        )
+        axes = [axis for axis in self.plan.position_axes if keeps_place and axis not in (config.data.mirror_axes or ())]
+        return replace(
+            plan,
+            **kept,
+            position_axes=tuple(axes),
+            mirror_axes=tuple(axis for axis in plan.mirror_axes if axis not in axes),
+            reasons=reasons | {"network": _KEPT, "dimension": _KEPT},
+        )
+
+    def _model_for(self, plan: Plan) -> Component:
+        model = {name: value for name, value in self.model.items() if name not in _SET_BY_THE_DATA}
+        return model | {"activation": plan.activation} if plan.planned_unet else model
+
+    def _scalings(self, plan: Plan, config: Config) -> tuple[Normalization, ...]:
+        scalings = list(plan.normalization)
+        for ours, theirs in matching_channels(plan.channel_names, self.plan.channel_names).items():
+            name, scaling = plan.channel_names[ours], self.plan.normalization[theirs]
+            if config.data.normalization or intensities_key(config.data, name, ours):
+                continue
+            is_named_alike = _key(name) == _key(self.plan.channel_names[theirs]) and not _PLACEHOLDER.fullmatch(name)
+            # With no name to go by, a CT's constants must not be applied to an MRI.
+            is_other_modality = scaling.scheme == "ct" and scalings[ours].scheme != "ct"
+            if is_named_alike or not is_other_modality:
+                scalings[ours] = scaling
+        return tuple(scalings)
+
+
+def open_source(init_from: str | None) -> Source | None:
+    """The run that `trainer.init_from` names or lies in. `None` for weights that come with no plan."""
+    if init_from is None:
+        return None
+    path = Path(init_from)
+    if not path.exists():
+        raise UserError(f"trainer.init_from={path} does not exist. Give a run folder or a weights file.")
+    run = RunDir(path if path.is_dir() else path.parent)
+    if path.is_file() and path.parent == RunDir(path.parent.parent).checkpoints:
+        run = RunDir(path.parent.parent)
+    elif path.is_file() and not path.match("model*.pt"):
+        return None
+    if not (run.plan.is_file() and run.config.is_file()):
+        return None
+    model = read_yaml(run.config).get("model")
+    if not isinstance(model, dict) or not isinstance(model.get("_target_"), str):
+        raise UserError(f"{run.config} has no model._target_. Restore the file that training wrote.")
+    return Source(Plan.load(run.plan), model)
+
+
+def matching_names(ours: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
+    """The index in `theirs` for each index in `ours` whose name is there. A name that repeats is matched in order."""
+    places = {name: index for index, name in enumerate(_numbered(theirs))}
+    return {index: places[name] for index, name in enumerate(_numbered(ours)) if name in places}
+
+
+def matching_channels(ours: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
+    """By name. Channels that have none go by their order, and a lone channel cannot be mistaken for another."""
+    has_no_names = any(all(map(_PLACEHOLDER.fullmatch, names)) for names in (ours, theirs))
+    if has_no_names or len(ours) == len(theirs) == 1:
+        return {index: index for index in range(min(len(ours), len(theirs)))}
+    return matching_names(ours, theirs)
+
+
+def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
+    seen: Counter[str] = Counter()
+    numbered = []
+    for key in map(_key, names):
+        numbered.append((key, seen[key]))
+        seen[key] += 1
+    return numbered
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+
+
+def _has_default_model(config: Config) -> bool:
+    return config.model == group_option("model", "auto")

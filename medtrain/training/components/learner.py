@@ -1,0 +1,61 @@
+"""The network, the loss and the objective as one module."""
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from medtrain.config.components import instantiate, is_kind_of
+from medtrain.config.schema import Config
+from medtrain.distributed.whole_batch import synchronise_batch_norms
+from medtrain.distributed.world import World
+from medtrain.errors import UserError
+from medtrain.nn.freezing import freeze
+from medtrain.nn.layout import is_channels_last
+from medtrain.nn.losses import Criterion, DiceCrossEntropy, needs_whole_batch
+from medtrain.nn.network import build_network, check_fit
+from medtrain.nn.precision import autocast_dtype
+from medtrain.patches.seeds import Purpose, generator, seed_globals
+from medtrain.planning.plan import Plan
+from medtrain.training.gradients import Learner, refuse_inexact
+
+
+def fresh_network(config: Config, plan: Plan, world: World) -> tuple[nn.Module, list[nn.Module]]:
+    """The network with the seed's initial weights, and its frozen layers."""
+    seed_globals(generator(config.seed, Purpose.WEIGHTS), world.device)
+    network = build_network(config.model, plan, world.device, config.trainer.channels_last)
+    if any(map(is_lazy, network.parameters())):
+        check_fit(network, config.model, plan, world.device)  # A lazy layer gets its weights in the first pass.
+    return network, freeze(network, config.trainer.freeze or ())
+
+
+def build_criterion(config: Config, plan: Plan) -> Criterion:
+    offered = {"output_names": plan.output_names} if is_kind_of("loss", config.loss, DiceCrossEntropy) else {}
+    loss = instantiate("loss", config.loss, offered=offered)
+    if not callable(loss):
+        raise UserError(f"loss._target_ gave a {type(loss).__name__}, which cannot be called with (logits, target).")
+    whole_batch = config.trainer.whole_batch_loss
+    if whole_batch is None:
+        whole_batch = needs_whole_batch(loss)
+    return Criterion(loss, plan.activation, plan.labels.ignore is not None, whole_batch)
+
+
+def build_learner(config: Config, plan: Plan, world: World) -> Learner:
+    settings = config.trainer
+    network, frozen_layers = fresh_network(config, plan, world)
+    learner = Learner(
+        network,
+        build_criterion(config, plan),
+        instantiate("objective", config.objective),
+        autocast_dtype(settings.precision, world.device),
+        is_channels_last(network),
+        frozen_layers,
+    ).to(world.device)
+    if not learner.trainable():
+        fix = (
+            "Take a pattern out of trainer.freeze" if settings.freeze else "Check model._target_ and its requires_grad"
+        )
+        raise UserError(f"The network has no parameter to train. {fix}.")
+    if settings.exact:
+        refuse_inexact(learner, settings.compile)
+    if world.size > 1:
+        synchronise_batch_norms(learner)
+    return learner

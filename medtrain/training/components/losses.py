@@ -1,0 +1,129 @@
+"""MONAI's losses apply no activation and no one-hot encoding unless told. Here they are told, and any loss is tried."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from monai.losses import AsymmetricUnifiedFocalLoss, DiceCELoss
+from torch import nn
+
+from medtrain import console
+from medtrain.config.components import locate, parameters_of, parts_of
+from medtrain.config.schema import Component
+from medtrain.nn.losses import Criterion, DiceCrossEntropy
+from medtrain.planning.plan import Plan
+from medtrain.training.components.objections import refuse
+
+_ACTIVATIONS = ("softmax", "sigmoid", "other_act")
+
+
+@dataclass
+class LossInput:
+    """What the objective hands to the loss. A network, an objective or a transform may have done a part of its work."""
+
+    is_activated: bool = False
+    is_one_hot: bool = False
+
+    def note(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """It can stand in for the loss."""
+        self.is_activated |= ends_in_activation(prediction)
+        self.is_one_hot |= target.shape == prediction.shape
+        return prediction.mean()
+
+
+def ends_in_activation(tensor: torch.Tensor) -> bool:
+    step: Any = tensor.grad_fn
+    while step is not None and step.name().startswith(("ToCopy", "Clone", "Alias")):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith(("Softmax", "Sigmoid"))
+
+
+def completed_loss(component: Component, plan: Plan, given: LossInput) -> Component:
+    component = deepcopy(component)
+    parts = list(parts_of("loss", component))
+    # A loss of the user's own may prepare the input of the losses inside it.
+    if not _is_monais(locate("loss", component["_target_"])):
+        return component
+    for key, part in parts:
+        if not _is_monais(locate(key, part["_target_"])) or "_args_" in part:
+            continue
+        open_names = parameters_of(key, part).keys() - part.keys()
+        if "to_onehot_y" in open_names and plan.activation == "softmax" and not given.is_one_hot:
+            part["to_onehot_y"] = True
+        if plan.activation in open_names and not given.is_activated and not any(map(part.get, _ACTIVATIONS)):
+            part[plan.activation] = True
+    return component
+
+
+def _is_monais(target: Any) -> bool:
+    return getattr(getattr(target, "forward", None), "__module__", "").startswith("monai.losses")
+
+
+@contextmanager
+def watching_for_raw_logits(criterion: Criterion, plan: Plan) -> Iterator[None]:
+    """Refuse a MONAI loss that takes its input for probabilities and gets logits, however deep in the loss it is."""
+
+    def check(name: str, part: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and isinstance(inputs[0], torch.Tensor) and (inputs[0].min() < 0 or inputs[0].max() > 1):
+            fix = f"Give it {plan.activation}=true" if hasattr(part, "softmax") else "Apply one in a loss of your own"
+            refuse(
+                plan, f"`{name}` ({type(part).__name__}) applies no activation, and would train on raw logits. {fix}."
+            )
+
+    with ExitStack() as hooks:
+        for name, part in criterion.named_modules():
+            has_none = hasattr(part, "softmax") and not any(getattr(part, flag, None) for flag in _ACTIVATIONS)
+            if _is_monais(type(part)) and (has_none or isinstance(part, AsymmetricUnifiedFocalLoss)):
+                hooks.enter_context(part.register_forward_pre_hook(partial(check, name)))
+        yield
+
+
+def check_activation(criterion: Criterion, plan: Plan) -> None:
+    """Whether the loss reads the outputs as prediction will."""
+    for name, part in criterion.named_modules():
+        title = f"`{name}` ({type(part).__name__})"
+        if isinstance(part, DiceCrossEntropy) and part.activation != plan.activation:
+            refuse(plan, f"{title} has activation={part.activation}, but the outputs are {plan.activation}. Remove it.")
+        if plan.activation != "sigmoid" or not _is_monais(type(part)):
+            continue
+        if getattr(part, "softmax", False) or getattr(part, "use_softmax", False):
+            refuse(
+                plan,
+                f"{title} takes a softmax, but data.activation is sigmoid: each output is one structure, and none is "
+                "background. Remove its softmax setting.",
+            )
+        if plan.out_channels > 1 and not getattr(part, "include_background", True):
+            refuse(
+                plan,
+                f"{title} has include_background=false, but sigmoid outputs have no background, so it would leave "
+                f"out '{plan.output_names[0]}'. Remove include_background.",
+            )
+        if plan.out_channels > 1 and isinstance(part, DiceCELoss) and part.lambda_ce:
+            console.warn(f"{title} takes its cross-entropy across the sigmoid outputs, as if they could not overlap.")
+
+
+def warn_of_second_activation(criterion: Criterion) -> None:
+    """For a loss that is given probabilities."""
+    for name, part in criterion.named_modules():
+        is_told_to = any(getattr(part, flag, None) is True for flag in _ACTIVATIONS)
+        if is_told_to or isinstance(part, DiceCrossEntropy):
+            console.warn(f"`{name}` gets probabilities and applies its activation again. Have `model` return logits.")
+
+
+def check_direction(criterion: Criterion, plan: Plan, wanted: torch.Tensor, target: torch.Tensor) -> None:
+    """A loss that is fit for logits never pulls down the logit of the right class. `wanted` is `target` in one-hot."""
+    logits = (wanted - 0.5).requires_grad_()
+    loss = criterion(logits, target)
+    if not loss.requires_grad:
+        return
+    (gradient,) = torch.autograd.grad(loss, logits, materialize_grads=True)
+    pulled_down = (gradient * wanted).sum((0, 2, 3, 4)) > 0
+    if names := [name for name, is_wrong in zip(plan.output_names, pulled_down, strict=True) if is_wrong]:
+        console.warn(
+            f"`loss` rises as the network gets surer of a correct '{names[-1]}'. It is given logits, so check its "
+            f"sign, and that it applies the {plan.activation} activation."
+        )

@@ -1,0 +1,224 @@
+"""One training step on a few real patches, with copies of the components that are thrown away afterwards.
+
+Every rank does the same, so a component may use collectives, and all ranks meet a mistake together.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from medtrain import console, heartbeat
+from medtrain.config.components import blamed_on, instantiate, parts_of
+from medtrain.config.schema import Config
+from medtrain.distributed.whole_batch import batch_norms
+from medtrain.distributed.world import World
+from medtrain.errors import UserError
+from medtrain.handlers.metrics import STAGES, build_metrics, channels_of
+from medtrain.nn.heads import main_head
+from medtrain.nn.losses import Criterion, DiceCrossEntropy
+from medtrain.nn.network import check_fit
+from medtrain.nn.objectives import Consistency, Supervised
+from medtrain.nn.schedules import Schedule
+from medtrain.nn.targets import Targets
+from medtrain.patches.sampling import PatchSampler
+from medtrain.planning.plan import Plan
+from medtrain.training.components import losses
+from medtrain.training.components.learner import build_criterion, build_learner
+from medtrain.training.components.objections import refuse
+from medtrain.training.components.optimizers import (
+    build_optimizer,
+    build_scheduler,
+    handlers_that_set_the_rate,
+    leaves_rate_to_handlers,
+)
+from medtrain.training.components.transforms import TransformTrial, completed_transforms
+from medtrain.training.experiment import Experiment
+from medtrain.training.gradients import Learner
+
+_PATCHES = 4
+_MOST_SCHEDULE_STEPS = 2000
+_SPENT_RATE = 1e-3
+"""Of the highest rate so far."""
+
+
+def try_components(experiment: Experiment, world: World) -> Experiment:
+    """The experiment with what its config left out filled in. Raises `UserError` for a part that would fail or harm."""
+    plan = experiment.plan
+    config = replace(experiment.config, transforms=completed_transforms(experiment.config.transforms))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The libraries will repeat theirs in the first step.
+        learner = build_learner(config, plan, world)
+        check_fit(learner.network, config.model, plan, world.device)
+        image, label = _try_transforms(config, experiment, learner, world)
+        targets = Targets(plan, world.device)
+        target = targets.for_loss(label)
+        config = _complete_loss(config, plan, learner, image, target)
+        given = _try_learner(config, plan, learner, image, target)
+        if label.shape[1] == 1:
+            wanted = targets.for_metrics(label[:1].long(), label[:1])[1]
+            if not given.is_activated:
+                _try_loss_alone(learner, plan, wanted, target[:1])
+            _try_metrics(config, plan, wanted)
+        _try_optimizer(config, plan, learner)
+    _say_what_was_filled_in(experiment.config, config)
+    return replace(experiment, config=config)
+
+
+def _try_transforms(
+    config: Config, experiment: Experiment, learner: Learner, world: World
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a batch that is no larger than a rank's micro-batch."""
+    transform = instantiate("transforms", config.transforms)
+    # A transform shows what it does to a label only where there is one.
+    plan = replace(experiment.plan, foreground_share=1.0, foreground_from_labelled=True)
+    sampler = PatchSampler(experiment.cache, experiment.split.train, plan, transform, config.seed, range(_PATCHES))
+    is_planned = experiment.as_given.data.mirror_axes is None
+    TransformTrial(plan, bool(batch_norms(learner)), is_planned).run(transform, sampler.untransformed(1))
+    with blamed_on("`transforms` fails on a patch", "It is given a dict with the 'image' and 'label' of one patch."):
+        batch = sampler[1]
+    if batch["image"].shape[1] != plan.network_channels:
+        raise UserError(
+            f"`transforms` turns {plan.in_channels} image channels into {batch['image'].shape[1]}, which validation "
+            "and prediction would not do. Have it keep the channels, and give the dataset those that you need."
+        )
+    size = min(max(plan.batch_size // config.trainer.accumulation // world.size, 1), 2)
+    return batch["image"][:size].to(world.device), batch["label"][:size].to(world.device)
+
+
+def _complete_loss(config: Config, plan: Plan, learner: Learner, image: torch.Tensor, target: torch.Tensor) -> Config:
+    given = losses.LossInput()
+    if losses.completed_loss(config.loss, plan, given) == config.loss:
+        return config
+    learner.train()
+    learner.criterion = Criterion(given.note, plan.activation, has_ignored=False, sees_whole_batch=False)
+    with _blaming_the_failing_part(config, learner):
+        learner(image, target)
+    config = replace(config, loss=losses.completed_loss(config.loss, plan, given))
+    learner.criterion = build_criterion(config, plan).to(image.device)
+    return config
+
+
+def _try_learner(
+    config: Config, plan: Plan, learner: Learner, image: torch.Tensor, target: torch.Tensor
+) -> losses.LossInput:
+    given = losses.LossInput()
+
+    def note(_criterion: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        if len(inputs) == 2:
+            given.note(*inputs)
+
+    if plan.activation == "sigmoid":
+        _refuse_activated_output(learner.network, plan, image[:1])
+    losses.check_activation(learner.criterion, plan)
+    learner.train()
+    with (
+        learner.criterion.register_forward_pre_hook(note),
+        losses.watching_for_raw_logits(learner.criterion, plan),
+        _blaming_the_failing_part(config, learner),
+    ):
+        loss = learner(image, target).loss
+        if not loss.requires_grad:
+            raise UserError("The loss has no gradient. Look in `loss` and `objective` for argmax, detach or NumPy.")
+        loss.backward()
+    heartbeat.beat()
+    if given.is_activated:
+        losses.warn_of_second_activation(learner.criterion)
+    return given
+
+
+def _refuse_activated_output(network: torch.nn.Module, plan: Plan, image: torch.Tensor) -> None:
+    network.eval()
+    if losses.ends_in_activation(main_head(network(image.clone()), network)):
+        refuse(
+            plan,
+            "`model` ends in an activation. Prediction applies the sigmoid again, and would find every structure "
+            "everywhere. Have the network return logits.",
+        )
+
+
+@contextmanager
+def _blaming_the_failing_part(config: Config, learner: Learner) -> Iterator[None]:
+    """The objective calls the network and the loss, so the part at fault is the one that was entered and not left."""
+    running = ["objective"]
+    fixes = {
+        "model": "Check its arguments, and data.patch_size.",
+        "loss": "It is called with B×C×X×Y×Z logits and the target: class indices in one channel under softmax "
+        "(to_onehot_y for MONAI's losses), and a channel per structure under sigmoid. Class weights need one per C.",
+        "objective": "It is called with (network, loss, image, target), and returns the loss or (loss, logits).",
+    }
+    hooks = []
+    for key, part in (("model", learner.network), ("loss", learner.criterion)):
+        hooks.append(part.register_forward_pre_hook(lambda *_, key=key: running.append(key)))
+        hooks.append(part.register_forward_hook(lambda *_: running.append("objective")))
+    hooks.append(learner.register_forward_hook(lambda *_: running.append("backward")))
+    try:
+        yield
+    except Exception:
+        key = running[-1]
+        if key == "backward":
+            what, fix = "The backward pass fails", "Look in `model` and `loss` for a tensor that is changed in place."
+        else:
+            what, fix = f"`{key}` ({getattr(config, key)['_target_']}) fails in a training step", fixes[key]
+        with blamed_on(what, fix):
+            raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _try_loss_alone(learner: Learner, plan: Plan, wanted: torch.Tensor, target: torch.Tensor) -> None:
+    # Another objective may call the loss with anything.
+    if type(learner.objective) in (Supervised, Consistency) and type(learner.criterion.loss) is not DiceCrossEntropy:
+        losses.check_direction(learner.criterion, plan, wanted, target)
+
+
+def _try_metrics(config: Config, plan: Plan, wanted: torch.Tensor) -> None:
+    fix = "It is called with a prediction and a target of 1×C×X×Y×Z zeros and ones, and returns numbers."
+    for stage in STAGES:
+        masks = wanted if stage == "training" else wanted.cpu()
+        for name, metric in build_metrics(config.metrics, stage, plan).items():
+            with blamed_on(f"`metrics.{name}` fails on a patch", fix):
+                metric(channels_of(masks.clone(), masks.clone()), plan.spacing)
+
+
+def _try_optimizer(config: Config, plan: Plan, learner: Learner) -> None:
+    optimizer = build_optimizer(config.optimizer, learner)
+    scheduler = build_scheduler(config, optimizer, plan.schedule_steps)
+    with blamed_on("`optimizer` cannot take a step", "It must be a torch optimiser that needs no closure."):
+        optimizer.step()
+    if leaves_rate_to_handlers(config):
+        console.say(f"{handlers_that_set_the_rate(config)[0]} sets the learning rate, so `scheduler` is not used.")
+    if not isinstance(scheduler, Schedule | ReduceLROnPlateau):
+        _try_schedule(scheduler, optimizer, plan)
+
+
+def _try_schedule(scheduler: Any, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
+    unit = f"A scheduler counts steps here, and not epochs; this run has {plan.schedule_steps}."
+    if getattr(scheduler, "total_steps", plan.schedule_steps) < plan.schedule_steps:
+        raise UserError(f"`scheduler` ends after {scheduler.total_steps} steps. {unit} Leave out its total_steps.")
+    rates = [float(optimizer.param_groups[0]["lr"])]
+    fix = "It must be a torch scheduler. Put one of ignite's under `handlers`."
+    with blamed_on("`scheduler` cannot advance", fix):
+        scheduler.state_dict()
+        for _ in range(min(plan.schedule_steps // 2, _MOST_SCHEDULE_STEPS) or 1):
+            scheduler.step()
+            rates.append(float(optimizer.param_groups[0]["lr"]))
+    # A cycle comes back up, and a warm-up starts low.
+    if max(rates[len(rates) // 2 :]) < _SPENT_RATE * max(rates):
+        console.warn(f"`scheduler` leaves next to no learning rate after step {len(rates) // 2}. {unit}")
+
+
+def _say_what_was_filled_in(given: Config, completed: Config) -> None:
+    for group in ("loss", "transforms"):
+        before, after = (_arguments(group, getattr(config, group)) for config in (given, completed))
+        if added := [f"{key}={str(value).lower()}" for key, value in after.items() if key not in before]:
+            console.say(f"Filled in {', '.join(added)}.")
+
+
+def _arguments(group: str, component: dict[str, Any]) -> dict[str, Any]:
+    return {f"{key}.{name}": value for key, part in parts_of(group, component) for name, value in part.items()}

@@ -1,0 +1,193 @@
+"""Loading the weights of `trainer.init_from`, with input channels and labels matched by name."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvTransposeNd
+from torch.nn.parameter import is_lazy
+
+from medtrain import console
+from medtrain.config.components import instantiate
+from medtrain.config.schema import Component, Config
+from medtrain.errors import UserError
+from medtrain.nn.network import arguments_from_plan
+from medtrain.nn.unet import PlannedUNet
+from medtrain.planning.plan import Plan
+from medtrain.planning.source import matching_channels, matching_names, open_source
+from medtrain.runs.weights import read_weights
+from medtrain.text import some
+
+_LISTED_TENSORS = 20
+_MOST_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class _Channels:
+    """The network's inputs or its outputs."""
+
+    names: tuple[str, ...]
+    their_count: int
+    kept: dict[int, int]
+    """The source's index for each of ours that it knows."""
+
+    @property
+    def is_unchanged(self) -> bool:
+        return len(self.names) == self.their_count and self.kept == {index: index for index in range(self.their_count)}
+
+
+Axes = dict[int, _Channels]
+"""The axes of one tensor that run over the inputs or the outputs."""
+
+
+def start_from(network: nn.Module, config: Config, plan: Plan) -> None:
+    path = Path(str(config.trainer.init_from))
+    ours = network.state_dict()
+    theirs = _without_wrapper(read_weights(path), ours)
+    source = open_source(config.trainer.init_from)
+    inputs, outputs = (_inputs(plan, source.plan), _outputs(plan, source.plan)) if source else (None, None)
+    axes: dict[str, Axes] = {name: {} for name in ours}
+    for channels, arguments in ((inputs, ("in_channels",)), (outputs, ("out_channels", "num_classes"))):
+        if channels and not channels.is_unchanged:
+            for name, axis in _axes_over(len(channels.names), arguments, network, config.model, plan):
+                axes[name][axis] = channels
+
+    fates = {}
+    for name, tensor in ours.items():
+        is_tensor_in_both = isinstance(tensor, torch.Tensor) and name in theirs
+        fates[name] = _load(name, tensor, theirs[name], axes[name], network) if is_tensor_in_both else "fresh"
+    if set(fates.values()) == {"fresh"}:
+        raise UserError(f"No tensor in {path} fits this network. Use the same model, or unset trainer.init_from.")
+
+    loaded = sum(fate != "fresh" for fate in fates.values())
+    console.say(f"Started from {loaded} of the network's {len(ours)} tensors in {path}.")
+    _show_blocks(fates)
+    for title, channels in (("Inputs", inputs), ("Outputs", outputs)):
+        if channels and not channels.is_unchanged:
+            known = [name for index, name in enumerate(channels.names) if index in channels.kept]
+            new = [name for index, name in enumerate(channels.names) if index not in channels.kept]
+            console.say(f"{title} that keep their weights: {some(known) or 'none'}. New: {some(new) or 'none'}.")
+    if source is None:
+        console.warn(
+            f"{path.name} comes with no plan, so its channels and labels are taken to be in this dataset's order. "
+            "Set data.spacing and data.intensities to what it was trained with."
+        )
+    _list_misfits(
+        ours, theirs, [name for name in ours | theirs if fates.get(name, "fresh") == "fresh" and not axes.get(name)]
+    )
+    frozen = [name for name, weight in network.named_parameters() if not weight.requires_grad]
+    if unlearned := [name for name in frozen if fates.get(name, "whole") != "whole"]:
+        console.warn(f"{some(unlearned)} did not load whole and is frozen, so it cannot learn. See trainer.freeze.")
+
+
+def _without_wrapper(theirs: dict[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A training framework stores the network as an attribute, as in `model.encoder.0.weight`."""
+    candidates = [theirs]
+    for prefix in dict.fromkeys(f"{name.partition('.')[0]}." for name in theirs):
+        candidates.append(
+            {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
+        )
+    return max(candidates, key=lambda weights: len(weights.keys() & ours.keys()))
+
+
+def _inputs(plan: Plan, source: Plan) -> _Channels:
+    kept = matching_channels(plan.channel_names, source.channel_names)
+    for ours, theirs in matching_names(plan.position_axes, source.position_axes).items():
+        kept[plan.in_channels + ours] = source.in_channels + theirs
+    names = (*plan.channel_names, *(f"position {axis}" for axis in plan.position_axes))
+    return _Channels(names, source.network_channels, kept)
+
+
+def _outputs(plan: Plan, source: Plan) -> _Channels:
+    return _Channels(plan.output_names, source.out_channels, matching_names(plan.output_names, source.output_names))
+
+
+def _axes_over(
+    count: int, arguments: tuple[str, ...], network: nn.Module, model: Component, plan: Plan
+) -> list[tuple[str, int]]:
+    """The tensors and axes with an entry per channel: those that follow suit in a network with another count."""
+    ours = {name: tensor.shape for name, tensor in network.state_dict().items() if isinstance(tensor, torch.Tensor)}
+    settings = arguments_from_plan(model, plan) | model
+    for other in (2 * count, count + 1, count // 2):
+        changed = {name: other for name in arguments if name in settings}
+        with suppress(UserError):  # Some networks take only certain counts.
+            probe = instantiate("model", model | changed, offered=settings).state_dict()
+            shapes = {name: probe[name].shape for name in ours.keys() & probe.keys() if not is_lazy(probe[name])}
+            found = [
+                (name, axis)
+                for name, shape in shapes.items()
+                for axis, sizes in enumerate(zip(ours[name], shape, strict=False))
+                if sizes == (count, other) and not _is_detail_axis(network, name, axis)
+            ]
+            if found:
+                return found
+    # The network fixes its own counts. Its first or last layer of that size is then the best guess.
+    axis = int("in_channels" in arguments)
+    layers = [name.rpartition(".")[0] for name, shape in ours.items() if len(shape) > 1 and shape[axis] == count]
+    layer = layers[:1] if axis else layers[-1:]
+    return [(name, axis) for name, shape in ours.items() if name.rpartition(".")[0] in layer and len(shape) > axis]
+
+
+def _is_detail_axis(network: nn.Module, name: str, axis: int) -> bool:
+    """The planned U-Net's last hidden layer is wider for many labels than for few."""
+    axes = {"detail.upsampling.weight": 1, "detail.upsampling.bias": 0, "detail.edges.weight": 0, "heads.0.weight": 1}
+    return isinstance(network, PlannedUNet) and network.detail is not None and axes.get(name) == axis
+
+
+@torch.no_grad()
+def _load(name: str, ours: torch.Tensor, theirs: torch.Tensor, axes: Axes, network: nn.Module) -> str:
+    """Copy what is known into `ours`, and say whether that was the `whole` of it, a `part`, or it stays `fresh`."""
+    if ours.shape == theirs.shape and not axes:
+        ours.copy_(theirs)
+        return "whole"
+    if ours.ndim != theirs.ndim:
+        return "fresh"
+    matches = []
+    for axis, (our_size, their_size) in enumerate(zip(ours.shape, theirs.shape, strict=True)):
+        if axis in axes and axes[axis].their_count == their_size:
+            matches.append(axes[axis].kept)
+        elif axis not in axes and (our_size == their_size or _is_detail_axis(network, name, axis)):
+            matches.append({index: index for index in range(min(our_size, their_size))})
+        else:
+            return "fresh"
+    if not all(matches):
+        return "fresh"
+
+    def grid(indices: list[list[int]]) -> tuple[torch.Tensor, ...]:
+        return torch.meshgrid([torch.tensor(each) for each in indices], indexing="ij")
+
+    places = [list(match) for match in matches]
+    if ours.ndim > 1:
+        # What is known starts out as it was, so it gives no weight yet to the channels that are new.
+        reads = 0 if isinstance(network.get_submodule(name.rpartition(".")[0]), _ConvTransposeNd) else 1
+        ours[grid([*places[:reads], list(range(ours.shape[reads])), *places[reads + 1 :]])] = 0
+    ours[grid(places)] = theirs[grid([list(match.values()) for match in matches])].to(ours)
+    return "whole" if tuple(map(len, matches)) == ours.shape else "part"
+
+
+def _show_blocks(fates: Mapping[str, str]) -> None:
+    for depth in (3, 2, 1):
+        block_of = {name: ".".join(name.split(".")[:-1][:depth]) or name for name in fates}
+        if len(set(block_of.values())) <= _MOST_BLOCKS:
+            break
+    counts = Counter((block_of[name], fate) for name, fate in fates.items())
+    rows = [
+        [block, *(str(counts[block, fate]) for fate in ("whole", "part", "fresh"))]
+        for block in dict.fromkeys(block_of.values())
+    ]
+    console.table(["Block", "Tensors loaded", "In part", "Fresh"], rows)
+
+
+def _list_misfits(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.Tensor], names: list[str]) -> None:
+    for position, name in enumerate(names):
+        if name in ours and name in theirs:
+            line = f"not loaded: {name}: shape {tuple(theirs[name].shape)} there, {tuple(ours[name].shape)} here"
+        else:
+            line = f"not loaded: {name}: only {'here' if name in ours else 'there'}"
+        (console.warn if position < _LISTED_TENSORS else console.log.info)(line)
+    if len(names) > _LISTED_TENSORS:
+        console.warn(f"{len(names) - _LISTED_TENSORS} more were not loaded; logs/rank-0.log lists them.")
