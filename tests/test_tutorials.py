@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import torch
 import yaml
@@ -96,6 +97,17 @@ def test_the_index_lists_every_page_and_every_link_leads_somewhere():
             headings = re.findall(r"^#+ (.*)", (TUTORIALS / path).read_text(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page.name} links to {path}#{anchor}"
+
+
+def test_from_a_dicom_export_to_an_rtstruct(jobs):
+    reader = Reader(jobs, "dicom.md", "trainer.max_steps=60", "data.patch_size=[32,32,32]")
+    assert "SpinalCord in 3 cases" in reader.printed("medtrain check")
+    assert summary(jobs.folder / "scores")["dice"]["GTV"] > 0.7
+    result = pydicom.dcmread(jobs.folder / "contours" / "patient_01.dcm")
+    assert [roi.ROIName for roi in result.StructureSetROISequence] == ["GTV", "SpinalCord"]
+    assert result.PatientName == "Phantom^P1-1"
+    kept = [file.read_bytes() for file in (jobs.folder / "runs").rglob("*") if file.is_file()]
+    assert not any(b"Phantom" in content or b"P0-1" in content for content in kept)
 
 
 def test_the_first_run(jobs):

@@ -1,15 +1,29 @@
 """`medtrain predict`: segment scans with a trained run."""
 
 import argparse
+import os
+import re
 from pathlib import Path
 
 from medtrain.config.schema import DataConfig, LaunchConfig
+from medtrain.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a cross-validation folder")
-    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a scan, a folder of scans or a manifest")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one <case>.nii.gz per scan")
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="a scan, a folder, a pattern or a manifest; or data.KEY=VALUE, in place of the run's",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one mask per scan")
+    parser.add_argument(
+        "--format",
+        choices=("nifti", "nrrd", "seg", "rtstruct"),
+        default="nifti",
+        help="seg and rtstruct write <case>.dcm, and need DICOM scans (default: %(default)s)",
+    )
     parser.add_argument("--weights", choices=("final", "best"), default="final", help="(default: %(default)s)")
     parser.add_argument(
         "--mirror", action="store_true", help="average over the axes mirrored in training; up to 8× slower"
@@ -44,5 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from medtrain.inference.predict import predict
 
-    predict(**vars(arguments), _fresh_process=True)
+    settings = [word for word in arguments.inputs if re.match(r"data\.[^/=]+=", word) and not os.path.lexists(word)]
+    inputs = [word for word in arguments.inputs if word not in settings]
+    if not inputs:
+        raise UserError("No scan is given. Name the folder that the settings describe.")
+    predict(**vars(arguments) | {"inputs": inputs, "settings": settings}, _fresh_process=True)
     return 0

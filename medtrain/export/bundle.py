@@ -13,7 +13,7 @@ from medtrain import __version__
 from medtrain.export import recipe, runner
 from medtrain.export.network_def import network_def, require_reproducible, with_shipped_classes
 from medtrain.export.shipping import ship, shipped_name
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trained import TrainedRun
 from medtrain.planning.plan import Plan
 from medtrain.runs.weights import snapshot
@@ -86,6 +86,7 @@ def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, 
             "segmenters": "@inferer",
             "output_dir": "@output_dir",
             "affine": "@affine",
+            "resample": run.config.data.resample,
             "max_voxels": "@max_voxels",
         },
         "run": ["$@evaluator.run()"],

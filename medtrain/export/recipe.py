@@ -38,7 +38,8 @@ STEPS = (
     "gaussian_sigma * patch. Then apply the activation.",
     "Average the probabilities of all members, and resize them back in the same way.",
     "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
-    "channel, paint its output_values entry where the probability is above 0.5.",
+    "channel, paint its output_values entry where the probability is above 0.5. Then paint each of the labels' "
+    "overlaps, if any, where just the structures that have that value are above 0.5.",
     "Put the mask back into the uncropped scan, which is 0 elsewhere.",
     "postprocessing: for each rule's value (null: all values together), remove 26-connected parts under smallest_ml. "
     "With most_parts, keep that many of the largest, and others only if their bounding box is within 10 mm or one "

@@ -16,7 +16,7 @@ from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import MedtrainError
 from medtrain.files import is_sound_archive
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures
 from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
@@ -73,12 +73,15 @@ class CaseRunner:
         output_dir: str,
         affine: str | None,
         max_voxels: int,
+        resample: bool,
     ) -> None:
         self._cases = cases
         self._device = segmenters[0].device
         self._labels = list(segmenters[0].plan.labels.structures)
         self._outputs = Outputs(Path(str(output_dir)).absolute(), option="--output_dir")
-        self._predictor = CasePredictor(segmenters, ReadOptions(affine, max_voxels), self._outputs, sharing=None)
+        self._predictor = CasePredictor(
+            segmenters, ReadOptions(affine, max_voxels, resample), self._outputs, sharing=None
+        )
 
     def run(self) -> None:
         """Try every case, then exit with an error that names those that failed."""

@@ -121,6 +121,3 @@ def pair_files(path: Path) -> tuple[Path, ...]:
     if not path.exists():
         raise UserError(f"{path} does not exist. Check the path.")
     raise UserError(f"{path} is half of a .hdr/.img pair, and {stem}.{other} is missing. Put it in the same folder.")
-
-
-volume_files = pair_files

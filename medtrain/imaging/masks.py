@@ -181,6 +181,12 @@ def paint(files: Sequence[StructureFormat], legend: Legend, on: Grid | None) -> 
     return Painting(Volume(voxels, grid, tuple(dict.fromkeys(notes))), labels, present)
 
 
+def read_result(path: Path, legend: Legend, options: ReadOptions, on: Grid) -> np.ndarray:
+    """A predicted mask in label values, in whichever format it was written."""
+    structures = open_structures(path, options)
+    return (paint([structures], legend, on).volume if structures else read_label(path, options, on)).voxels
+
+
 def _own_grid(file: StructureFormat) -> Grid:
     geometry = file.own_geometry()
     if geometry is None:

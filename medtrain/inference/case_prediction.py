@@ -15,9 +15,10 @@ from medtrain import heartbeat
 from medtrain.datasets.dataset import Case
 from medtrain.errors import MedtrainError, RunFailed, UserError
 from medtrain.files import clear_abandoned
-from medtrain.imaging.filenames import volume_files
-from medtrain.imaging.nifti import Grid, ReadOptions, Volume, read_image, read_label, write_volume
+from medtrain.imaging.formats.registry import RESULT_EXTENSIONS, result_format, volume_files
+from medtrain.imaging.masks import Legend, read_result
 from medtrain.imaging.postprocess import largest_component
+from medtrain.imaging.volumes import Grid, ReadOptions, Volume, read_image, write_mask, write_volume
 from medtrain.inference.review import Review
 from medtrain.inference.screening import Screen
 from medtrain.inference.segmenter import Segmenter, segment_together
@@ -41,9 +42,10 @@ class Outputs:
     with_probabilities: bool = False
     option: str = "--out"
     """The option that named the folder, for messages."""
+    format: str = "nifti"
 
     def mask(self, case: Case) -> Path:
-        return self.folder / f"{case.name}.nii.gz"
+        return self.folder / f"{case.name}{RESULT_EXTENSIONS[self.format]}"
 
     def probabilities(self, case: Case) -> Path:
         # In a folder of their own, so that the masks can be handed to `evaluate` as they lie.
@@ -71,7 +73,7 @@ class Outputs:
         """Files are compared and not their names, which links and case-blind file systems can make differ."""
         sources: dict[object, Path] = {}
         for case in cases:
-            for volume in filter(None, (*case.images, case.label)):
+            for volume in case.paths:
                 with suppress(UserError):  # Half of a .hdr/.img pair fails by itself when it is read.
                     sources |= {_identity(file): file for file in volume_files(volume)}
         for case in cases:
@@ -162,7 +164,7 @@ class CasePredictor:
         try:
             scan = self._read(case)
             warnings = (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
-            mask = read_label(self._outputs.mask(case), self._reading, on=scan.grid).voxels
+            mask = read_result(self._outputs.mask(case), Legend(self._plan.labels), self._reading, scan.grid)
             if not np.isin(np.unique(mask), self._plan.labels.values).all():
                 raise UserError("It has label values that this run does not write.")
             return self._outcome(case, warnings, mask, scan.grid)
@@ -214,6 +216,7 @@ class CasePredictor:
     def _prepared(self, case: Case) -> _Prepared:
         scan = self._read(case)
         grid = scan.grid
+        result_format(self._outputs.format).require_writable(grid)
         shape = GridMapping.of(scan.voxels, grid.spacing, self._plan).shape
         if cause := oversize(shape, self._plan, self._reading.max_voxels, "--max-voxels", usable_bytes()):
             raise UserError(f"{case.images[0]} has {grid}, which {cause}")
@@ -248,7 +251,7 @@ class CasePredictor:
     def _write(self, case: Case, scan: _Prepared, mask: np.ndarray) -> None:
         if scan.probabilities is not None:
             write_volume(self._outputs.probabilities(case), scan.probabilities, scan.grid)
-        write_volume(self._outputs.mask(case), mask, scan.grid)
+        write_mask(self._outputs.mask(case), mask, scan.grid, self._plan.labels, self._outputs.format)
 
 
 def _fault_of(case: Case, error: Exception) -> MedtrainError:

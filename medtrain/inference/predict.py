@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from medtrain import console
+from medtrain.config.data_settings import data_description
 from medtrain.config.schema import LaunchConfig
 from medtrain.config.settings import seconds
 from medtrain.datasets.dataset import Case
@@ -14,7 +15,8 @@ from medtrain.datasets.layouts import find_inputs
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.formats.registry import RESULT_EXTENSIONS
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures
 from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
@@ -37,6 +39,7 @@ class _Job:
     mirror: bool
     skip_existing: bool
     ensemble_warning: str | None
+    input_warnings: Sequence[str]
 
     def review_table(self) -> ReviewTable:
         return ReviewTable(self.outputs.folder, self.runs[0].plan.labels.structures)
@@ -47,6 +50,8 @@ def predict(
     inputs: PathLike | Iterable[PathLike],
     out: PathLike,
     *,
+    format: str = "nifti",
+    settings: Sequence[str] = (),
     weights: str = "final",
     mirror: bool = False,
     largest_component: bool = False,
@@ -65,13 +70,14 @@ def predict(
 ) -> dict[str, Path]:
     """Write `out/<case>.nii.gz` for each scan in `inputs` and `out/review.csv`, and return the masks by case.
 
-    The options are those of `medtrain predict`. A scan that fails does not stop the rest: they are all tried, and then
-    one error names every failure.
+    The options are those of `medtrain predict`, and `settings` are its `data.KEY=VALUE` arguments. A scan that fails
+    does not stop the rest: they are all tried, and then one error names every failure.
     """
     _require_within("overlap", overlap, 0, 0.9)
     counts = {"window-batch": window_batch, "max-voxels": max_voxels, "nproc": nproc, "threads": threads}
     for name, count in counts.items():
         _require_within(name, count, 1, None)
+    _require_one_of("format", format, list(RESULT_EXTENSIONS))
     _require_one_of("weights", weights, ("final", "best"))
     _require_one_of("affine", affine, ("qform", "sform"))
     _require_one_of("device", device, ("auto", "cpu", "cuda"))
@@ -82,23 +88,25 @@ def predict(
 
     runs = open_runs(Path(run), weights, trust_code)
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    cases = find_inputs([Path(path) for path in paths], runs[0].plan.in_channels, runs[0].plan.channel_names)
-    outputs = Outputs(Path(out).absolute(), largest_component, probabilities)
+    plan, data, passed_over = runs[0].plan, data_description(runs[0].config.data, settings), list[str]()
+    cases = find_inputs([Path(path) for path in paths], plan.in_channels, plan.channel_names, data, passed_over)
+    outputs = Outputs(Path(out).absolute(), largest_component, probabilities, format=format)
     outputs.refuse_to_overwrite(cases)
     trained_with = runs[0].config
     job = _Job(
         runs,
         cases,
         outputs,
-        ReadOptions(affine or trained_with.data.affine, max_voxels),
+        ReadOptions(affine or data.affine, max_voxels, data.resample),
         trained_with.validation.overlap if overlap is None else overlap,
         window_batch or trained_with.validation.window_batch,
         mirror,
         skip_existing,
         missing_folds(Path(run)),
+        passed_over,
     )
-    settings = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
-    launch(partial(_predict_on_rank, job), settings, _fresh_process)
+    launching = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
+    launch(partial(_predict_on_rank, job), launching, _fresh_process)
     return {case.name: outputs.mask(case) for case in cases}
 
 
@@ -159,6 +167,8 @@ def _prepare(job: _Job) -> tuple[list[Case], list[Case]]:
     job.outputs.make_folders()
     if len(job.runs) > 1:
         console.say(f"Averaging {len(job.runs)} folds.")
+    for warning in job.input_warnings:
+        console.warn(warning)
     if job.ensemble_warning:
         console.warn(job.ensemble_warning)
     if job.mirror and not any(run.plan.mirror_axes for run in job.runs):

@@ -23,6 +23,10 @@ from medtrain.runs.weights import Damaged, read_weights
 from medtrain.text import some
 
 _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
+    ("data", "images"): dict,
+    ("data", "masks"): str,
+    ("data", "series"): dict,
+    ("data", "resample"): bool,
     ("data", "affine"): str,
     ("trainer", "precision"): str,
     ("trainer", "channels_last"): bool,

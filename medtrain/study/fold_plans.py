@@ -11,7 +11,7 @@ from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.handlers.checkpoint import newest_checkpoint
 from medtrain.handlers.soundness import has_description, has_results
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.memory import usable_bytes
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.planning.limits import require_cases_fit

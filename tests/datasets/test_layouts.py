@@ -9,7 +9,7 @@ from nifti_files import checked, make_folders, mask, save, save_scan, scan
 from medtrain.datasets.dataset import Split
 from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import UserError
-from medtrain.imaging.nifti import ReadOptions, read_image
+from medtrain.imaging.volumes import ReadOptions, read_image
 
 
 def files_of(cases):

@@ -9,7 +9,7 @@ import pytest
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.errors import UserError
-from medtrain.imaging.nifti import ReadOptions, read_image, write_volume
+from medtrain.imaging.volumes import ReadOptions, read_image, write_volume
 
 REFUSED = {
     "nibabel/analyze.hdr": "analyze.img is missing",

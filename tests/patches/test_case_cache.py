@@ -17,7 +17,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Dataset
 from medtrain.datasets.sources import file_digest
 from medtrain.errors import UserError
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.patches import cache_entry
 from medtrain.patches.cache import OPEN_CASES, POSITIONS_PER_CLASS, CaseCache, cache_root
 from medtrain.planning.plan import Normalization
