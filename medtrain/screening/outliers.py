@@ -23,9 +23,11 @@ def with_odd_cases_named(dataset: Dataset) -> Dataset:
     cases, labels = dataset.stats, dataset.labels
     scans = scans_as_masks(cases)
     plain = {name: case for name, case in cases.items() if name not in scans}
+    partly_drawn = {name for name, case in dataset.cases.items() if case.unknown}
     sentences = {name: [text] for name, text in scans.items()}
     for name, oddities in _odd_cases(plain, dataset.channel_names, labels).items():
-        sentences[name] = [oddity.text for oddity in oddities]
+        if texts := [each.text for each in oddities if not (each.kind == "missing" and name in partly_drawn)]:
+            sentences[name] = texts
     for name, text in swapped_structures(plain, labels).items():
         sentences.setdefault(name, []).append(text)
 
@@ -33,7 +35,8 @@ def with_odd_cases_named(dataset: Dataset) -> Dataset:
     warnings = [f"Case {name} is unlike the rest. {' '.join(sentences[name])}" for name in names[:MOST_NAMED]]
     if more := names[MOST_NAMED:]:
         warnings.append(f"Also unlike the rest: {some(more, 100)}.")
-    warnings += renumbered_structures(plain, labels)
+    if not partly_drawn:
+        warnings += renumbered_structures(plain, labels)
     warnings += _channel_warnings(plain, dataset.channel_names)
     return replace(dataset, warnings=(*dataset.warnings, *warnings))
 

@@ -23,7 +23,7 @@ from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import Hardware, hardware_of, make_plan, uses_planned_unet
 from medtrain.planning.recipes import Recipe, ladder, recipe_without_budget
-from medtrain.training.experiment import with_plan
+from medtrain.training.experiment import require_room_for_batch, with_plan
 
 _LEAST_SLOWDOWN = 1.3
 """A larger recipe is not even timed unless it would get its steps at this much more time per step."""
@@ -66,6 +66,7 @@ def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world:
 
     def steps_within_budget(recipe: Recipe) -> int:
         plan = world.on_main(lambda: plan_for(recipe, recipe.steps))
+        require_room_for_batch(config, plan, world)
         slowest = max(world.gather(_seconds_per_step(with_plan(config, plan), plan, world)))
         return max(round(budget / slowest), _FEWEST_STEPS)
 

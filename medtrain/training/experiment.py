@@ -1,8 +1,9 @@
 """What the ranks agree on before a network is built: the versions, the data, the plan and the resolved config."""
 
-import os
+import math
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -19,14 +20,18 @@ from medtrain.datasets.dataset import Dataset, Split
 from medtrain.datasets.synthetic import ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
-from medtrain.files import write_text
+from medtrain.files import read_json, write_text
 from medtrain.imaging.nifti import ReadOptions
 from medtrain.inference.trust import reasons_to_distrust
+from medtrain.memory import usable_bytes
 from medtrain.nn.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
+from medtrain.planning.limits import require_batch_fits, require_cases_fit
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
+from medtrain.planning.planner import hardware_of
 from medtrain.runs.folder import RunDir, writing
+from medtrain.screening.outliers import with_odd_cases_named
 
 _LISTED = 12
 _LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
@@ -77,14 +82,19 @@ def open_dataset(config: DataConfig, threads: int, run_dir: str | None = None) -
     """The checked dataset, generated first if the config names none."""
     cache = cache_root(config)
     root = Path(config.root) if config.root else ensure_dataset(cache, config.synthetic)
-    return check_dataset(root, config, cache, threads, _stored_split(RunDir(Path(run_dir))) if run_dir else None)
+    stored_split = _stored_split(RunDir(Path(run_dir))) if run_dir else None
+    return with_odd_cases_named(check_dataset(root, config, cache, threads, stored_split))
 
 
 def _stored_split(run: RunDir) -> Path | None:
     """That of a run that has begun, or of the cross-validation that the folder holds or is a fold of."""
     study = RunDir(run.path.parent)
     siblings = [study.fold(0)] if run.path.name.startswith("fold-") else []
-    return next((each.split for each in (run, run.fold(0), *siblings) if os.path.isfile(each.split)), None)  # noqa: PTH113
+    for each in (run, run.fold(0), *siblings):
+        with suppress(UserError):  # Without it the split is made anew, and a resume refuses one that differs.
+            read_json(each.split)
+            return each.split
+    return None
 
 
 def open_dataset_together(config: Config, world: World) -> Dataset:
@@ -104,11 +114,21 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
 def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experiment:
     """Fill the cache on each host."""
     split = dataset.splits[config.data.split_index]
+    cases = {name: dataset.stats[name] for name in split.train + split.val}
+    require_cases_fit(cases, plan, config.data.max_voxels, usable_bytes())
+    require_room_for_batch(config, plan, world)
     cache = CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data))
     if world.leads_host:
         cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
     world.barrier()
     return Experiment(with_plan(config, plan), dataset, split, plan, cache, config)
+
+
+def require_room_for_batch(config: Config, plan: Plan, world: World) -> None:
+    at_once = 1 if config.trainer.exact else math.ceil(plan.batch_size / config.trainer.accumulation / world.size)
+    host = usable_bytes()
+    device = hardware_of(world.device).memory_bytes if world.device.type == "cuda" else host
+    require_batch_fits(plan, world.size, at_once, host, device)
 
 
 def with_plan(config: Config, plan: Plan) -> Config:

@@ -22,6 +22,7 @@ from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
+from medtrain.handlers.soundness import has_description
 from medtrain.handlers.stock.refusals import advice_against
 from medtrain.handlers.stock.states import with_state
 from medtrain.nn.precision import numerics
@@ -160,7 +161,7 @@ def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, A
         if not resumed:
             # Left by a start that reached no checkpoint, perhaps with other settings than these.
             run.best.unlink(missing_ok=True)
-        if not resumed or "extended_from" in resumed or not (run.plan.exists() and run.config.exists()):
+        if not resumed or "extended_from" in resumed or not has_description(run):
             experiment.save(run)
             write_splits(run.split, experiment.dataset.splits)
         run.checkpoints.mkdir(exist_ok=True)

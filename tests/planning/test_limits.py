@@ -20,3 +20,10 @@ def test_real_use_lies_within_the_limits():
     require_cases_fit({"a": case_stats((300, 300, 100)), "b": whole_body}, small_plan(), 2**31, 16 * GIB)
     plan = small_plan(patch_size=(192, 192, 192), planned_unet=True, features=(32, 64, 128))
     require_batch_fits(plan, ranks=1, at_once=2, host_memory=16 * GIB, device_memory=8 * GIB)
+
+
+@pytest.mark.parametrize("setting", ["data.patch_size=[8192,8192,8192]", "trainer.batch_size=1000000000000"])
+@pytest.mark.parametrize("length", ["trainer.max_steps=2", "trainer.budget=5s"])
+def test_a_batch_that_cannot_fit_is_refused_with_its_settings(train, setting, length):
+    with pytest.raises(UserError, match=r"needs over .* Lower data.patch_size or trainer.batch_size"):
+        train(setting, length)

@@ -7,6 +7,7 @@ import pytest
 from nifti_files import checked
 from phantoms import write_phantoms
 
+from medtrain import cli
 from medtrain.screening.outliers import training_profile, with_odd_cases_named
 
 CT, MR = ("CT",), ("T1", "T2")
@@ -68,3 +69,11 @@ def test_an_odd_case_stays_out_of_the_profile(tmp_path):
     dataset = checked(write_phantoms(tmp_path / "data", *FAULTS["metres"][:2]))
     profile = training_profile(list(dataset.stats.values()), dataset.channel_names, dataset.labels)
     assert profile.spacing[0] == (1, 1, 7)
+
+
+def test_check_names_the_odd_cases_before_it_refuses_one_that_is_too_large(tmp_path, capsys):
+    root = write_phantoms(tmp_path / "data", CT, lambda image, label: (image, label, 90.0))
+    assert cli.run(["check", "+config=smoke", f"data.root={root}"]) == 2
+    printed = capsys.readouterr()
+    assert "Warning: Case case2 is unlike the rest" in printed.out
+    assert re.search(r"Case case2 .* 1800×1800×1800 .* data.max_voxels", printed.err)

@@ -88,6 +88,9 @@ DAMAGES = [
     ("summary.json", without("intervals")),
     ("cases.csv", lambda content: b"".join(content.splitlines(keepends=True)[:-1])),
     ("model.pt", halved),
+    ("plan.json", halved),
+    ("split.json", halved),
+    ("config.yaml", lambda content: content[: content.index(b"\nloss:")]),
 ]
 
 
