@@ -62,5 +62,6 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [word for word in arguments.inputs if word not in settings]
     if not inputs:
         raise UserError("No scan is given. Name the folder that the settings describe.")
-    predict(**vars(arguments) | {"inputs": inputs, "settings": settings}, _fresh_process=True)
+    arguments.inputs = inputs
+    predict(**vars(arguments), settings=settings, _fresh_process=True)
     return 0

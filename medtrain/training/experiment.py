@@ -21,7 +21,7 @@ from medtrain.datasets.synthetic import ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_text
-from medtrain.imaging.nifti import ReadOptions
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import usable_bytes
 from medtrain.nn.unknown import UnknownOutputs
