@@ -1,11 +1,12 @@
 """Tidying a predicted mask."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import cc3d
 import numpy as np
+from scipy import ndimage
 
 from medtrain.imaging.grid import Box, enclosing
 from medtrain.imaging.labels import LabelSet
@@ -39,33 +40,36 @@ def most_lenient(rule_sets: Sequence[Sequence[PartRule]]) -> list[PartRule]:
 
 
 def remove_stray_parts(mask: np.ndarray, labels: LabelSet, rules: Sequence[PartRule], spacing: Sequence[float]) -> None:
-    """Turn the parts that the rules do not allow into background, in place."""
-    boxes = _value_boxes(mask, labels) if rules else {}
+    """Remove the parts that the rules do not allow, in place. One that lies inside another label joins that label."""
+    value_boxes = _value_boxes(mask, labels) if rules else {}
     for rule in rules:
-        if rule.value is None and boxes:
-            region = mask[enclosing(boxes.values())]
-            inside = region != 0
-        elif rule.value in boxes:
-            region = mask[boxes[rule.value]]
-            inside = region == rule.value
-        else:
+        present = [box for value, box in value_boxes.items() if rule.value in (None, value)]
+        if not present:
             continue
-        if inside.any():
-            parts = connected_parts(inside)
-            region[_stray(parts, rule, spacing)[parts]] = 0
+        region = mask[_with_margin(enclosing(present))]
+        parts = cc3d.connected_components(region != 0 if rule.value is None else region == rule.value, connectivity=26)
+        boxes = class_boxes(parts)
+        for part in _stray(parts, boxes, rule, spacing):
+            near = _with_margin(boxes[part])
+            voxels = parts[near] == part
+            around, counts = np.unique(region[near][ndimage.binary_dilation(voxels) & ~voxels], return_counts=True)
+            region[near][voxels] = around[counts.argmax()] if len(around) else 0
 
 
-def _stray(parts: np.ndarray, rule: PartRule, spacing: Sequence[float]) -> np.ndarray:
-    """Whether to remove each part, by its number. Number 0 is what lies between the parts."""
-    sizes = np.bincount(parts[parts > 0].astype(np.int64))
-    is_stray = sizes * math.prod(spacing) / 1000 < rule.smallest_ml
-    is_stray[0] = False
-    by_size = [part for part in np.argsort(-sizes, kind="stable").tolist() if part and not is_stray[part]]
-    if rule.most_parts is not None and len(by_size) > rule.most_parts:
-        boxes, kept = class_boxes(parts), by_size[: rule.most_parts]
-        for part in by_size[rule.most_parts :]:
-            is_stray[part] = not any(_are_near(boxes[part], boxes[other], spacing) for other in kept)
-    return is_stray
+def _with_margin(box: Box) -> Box:
+    return tuple(slice(max(edge.start - 1, 0), edge.stop + 1) for edge in box)
+
+
+def _stray(parts: np.ndarray, boxes: Mapping[int, Box], rule: PartRule, spacing: Sequence[float]) -> list[int]:
+    """The numbers of the parts to remove."""
+    millilitres = np.bincount(parts[parts > 0].astype(np.int64)) * math.prod(spacing) / 1000
+    by_size = sorted(boxes, key=lambda part: -millilitres[part])
+    large = [part for part in by_size if millilitres[part] >= rule.smallest_ml]
+    kept = large[: rule.most_parts]
+    distant = [
+        part for part in large[len(kept) :] if not any(_are_near(boxes[part], boxes[main], spacing) for main in kept)
+    ]
+    return distant + by_size[len(large) :]
 
 
 def _are_near(one: Box, other: Box, spacing: Sequence[float]) -> bool:

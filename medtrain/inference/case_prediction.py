@@ -26,6 +26,7 @@ from medtrain.inference.sharing import GivenUp, Sharing
 from medtrain.memory import is_out_of_memory, usable_bytes
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping
 from medtrain.planning.limits import oversize
+from medtrain.planning.plan import Plan
 from medtrain.planning.preprocess import preprocess
 from medtrain.screening.measures import structures_of_mask
 from medtrain.text import counted, some
@@ -222,14 +223,14 @@ class CasePredictor:
             raise UserError(f"{case.images[0]} has {grid}, which {cause}")
         warnings = (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
         # The folds of an ensemble may each have CT constants of their own.
-        plans = {segmenter.plan.normalization: segmenter.plan for segmenter in self._segmenters}
+        plans = {_treatment(segmenter.plan): segmenter.plan for segmenter in self._segmenters}
         images = {}
-        for normalization, each in plans.items():
-            images[normalization], mapping = preprocess(scan.voxels, scan.grid.spacing, each)
+        for treatment, each in plans.items():
+            images[treatment], mapping = preprocess(scan.voxels, scan.grid.spacing, each)
         return _Prepared(
             scan.grid,
             warnings,
-            [images[segmenter.plan.normalization] for segmenter in self._segmenters],
+            [images[_treatment(segmenter.plan)] for segmenter in self._segmenters],
             mapping,
             self._room_for_probabilities(scan.grid) if self._outputs.with_probabilities and self._writes else None,
         )
@@ -262,3 +263,8 @@ def _fault_of(case: Case, error: Exception) -> MedtrainError:
         f"There is not enough memory for {some(case.images)}. Check the voxel size in its header, "
         "or try --window-batch 1, fewer processes or a larger machine."
     )
+
+
+def _treatment(plan: Plan) -> tuple[object, ...]:
+    """What may differ in how the members of an ensemble preprocess a scan."""
+    return plan.normalization, plan.antialias

@@ -34,7 +34,7 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("validation", "window_batch"): int,
 }
 _MOST_FOLDS = 10_000
-_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "crop", "slice_axis", "antialias")
+_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "crop", "slice_axis")
 
 
 @dataclass(frozen=True)

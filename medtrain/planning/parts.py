@@ -27,27 +27,35 @@ def significant_parts(sizes: Sequence[int]) -> np.ndarray:
 def part_rules(labels: LabelSet, cases: Sequence[CaseStats]) -> tuple[PartRule, ...]:
     """The rule for all labels together comes first. A false ventricle may be larger than the true one, but a false
     heart is not."""
-    values, rules = labels.values[1:], []
-    if len(values) > 1:
-        complete = [case for case in cases if all(value in case.label_parts for value in values)]
-        rules.append(_rule(None, [(case.foreground_parts, case.spacing) for case in complete]))
-    # A value of a region, such as a tumour's rim, is cut into pieces by the others, and a removed one would be a hole.
+    values = labels.values[1:]
+    rules = [PartRule(None, 1, 0.0)] if len(values) > 1 and _form_one_body(values, cases) else []
+    # A value of a region, such as a tumour's rim, is cut into pieces by the others.
     for value in () if labels.has_regions else values:
         having = [case for case in cases if value in case.label_parts]
-        rules.append(_rule(value, [(case.label_parts[value], case.spacing) for case in having]))
-    return tuple(filter(None, rules))
+        if len(having) >= FEWEST_CASES:
+            rules.append(_rule(value, having))
+    return tuple(rules)
 
 
-def _rule(value: int | None, cases: Sequence[tuple[Sequence[int], Sequence[float]]]) -> PartRule | None:
-    """`cases` has the sizes of each case's parts, and its spacing."""
-    if len(cases) < FEWEST_CASES:
-        return None
-    counts = [len(significant_parts(sizes)) for sizes, _ in cases]
+def _form_one_body(values: Sequence[int], cases: Sequence[CaseStats]) -> bool:
+    """Whether each label, however small or rare, is nearly always joined to all the others."""
+    if sum(all(value in case.label_parts for value in values) for case in cases) < FEWEST_CASES:
+        return False
+    return all(
+        np.mean([_is_one_body(case, values) for case in cases if value in case.label_parts]) >= USUAL_SHARE
+        for value in values
+    )
+
+
+def _is_one_body(case: CaseStats, values: Sequence[int]) -> bool:
+    parts = [significant_parts(case.label_parts[value]) for value in values if value in case.label_parts]
+    second_largest = max(case.foreground_parts[1:], default=0)
+    return all(len(sizes) and second_largest < sizes.min() for sizes in parts)
+
+
+def _rule(value: int, cases: Sequence[CaseStats]) -> PartRule:
+    counts = [len(significant_parts(case.label_parts[value])) for case in cases]
     usual = int(np.quantile(counts, USUAL_SHARE, method="higher"))
-    millilitres = [size * math.prod(spacing) / 1000 for sizes, spacing in cases for size in sizes]
+    millilitres = [size * math.prod(case.spacing) / 1000 for case in cases for size in case.label_parts[value]]
     smallest = SMALLEST_PART_MARGIN * float(np.quantile(millilitres, 1 - USUAL_SHARE, method="lower"))
-    most_parts = usual if 0 < usual <= MOST_COUNTED_PARTS else None
-    if value is None:
-        # With two parts allowed, a false one could take the place of a small true one. The labels' own rules see to it.
-        return PartRule(None, 1, 0.0) if usual == 1 else None
-    return PartRule(value, most_parts, float(f"{smallest:.3g}"))
+    return PartRule(value, usual if 0 < usual <= MOST_COUNTED_PARTS else None, float(f"{smallest:.3g}"))

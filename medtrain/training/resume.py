@@ -170,7 +170,10 @@ class Resume:
 
     def _extend(self) -> None:
         scheduler, last_step = self.state.scheduler, self.state.progress.last_step
-        if getattr(scheduler, "total_steps", last_step) < last_step:
+        # Under a budget, the schedule may be further on than the steps.
+        position = max(getattr(scheduler, "last_epoch", 0), self.checkpoint["step"])
+        needed = last_step if isinstance(scheduler, Schedule) else position + last_step - self.checkpoint["step"]
+        if getattr(scheduler, "total_steps", needed) < needed:
             raise UserError(
                 f"{type(scheduler).__name__} ends at step {scheduler.total_steps}, so this run cannot be extended. "
                 "Start a new run with trainer.init_from."

@@ -1,7 +1,7 @@
 """A run from start to end: claim the folder, settle the experiment, build the engines, resume, train."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -20,6 +20,7 @@ from medtrain.distributed.placement import restartable_job_name
 from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
+from medtrain.files import read_json
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
 from medtrain.handlers.soundness import has_description
@@ -27,6 +28,7 @@ from medtrain.handlers.stock.refusals import advice_against
 from medtrain.handlers.stock.states import with_state
 from medtrain.nn.precision import numerics
 from medtrain.planning.describe import describe_plan
+from medtrain.planning.plan import FORMAT as PLAN_FORMAT
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
@@ -117,7 +119,7 @@ def build_engines(config: Config) -> Iterator[Engines]:
 @contextmanager
 def open_run(config: Config, world: World) -> Iterator[Engines]:
     dataset = open_dataset_together(config, world)
-    folder = Path(world.on_main(lambda: config.run.dir or default_folder(config))).absolute()
+    folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config, dataset))).absolute()
     config = at_moment(config, world.on_main(datetime.now))
     with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
         yield engines
@@ -154,6 +156,20 @@ def default_folder(config: Config) -> str:
     # One job may train several configs, and each needs a folder of its own.
     key = [deciding_settings(config), config.data.root, config.data.split, config.data.subjects]
     return f"runs/{job}-{checksum(key)[:6]}" if job else f"runs/{new_run_name()}"
+
+
+def _folder_to_resume(config: Config, dataset: Dataset) -> str:
+    """The default folder, unless this job began the same run under an earlier release, which hashed other settings."""
+    folder, job = default_folder(config), restartable_job_name()
+    if not job or Path(folder).exists():
+        return folder
+    for earlier in map(RunDir, sorted(Path("runs").glob(f"{job}-??????"))):
+        with suppress(UserError):  # It is the run of another config.
+            if read_json(earlier.plan)["format"] < PLAN_FORMAT:
+                _, checkpoint = find_resume_point(earlier, config, dataset)
+                if checkpoint and "extended_from" not in checkpoint:
+                    return str(earlier.path)
+    return folder
 
 
 def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, Any] | None) -> None:

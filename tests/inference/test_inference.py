@@ -265,6 +265,12 @@ def test_a_false_part_that_is_larger_than_the_true_one_goes_if_it_lies_away_from
     assert np.flatnonzero(mask).tolist() == [0, 1, 2, 3]
 
 
+def test_a_part_that_is_removed_from_inside_another_label_leaves_no_hole():
+    mask = line(850, 205, 205, *[850] * 20, 205, 850, 0)
+    remove_stray_parts(mask, label_set(205, 850), [PartRule(205, 1, 0)], (1, 1, 1))
+    assert mask.ravel().tolist() == [850, 205, 205, *[850] * 22, 0]
+
+
 def test_an_ensemble_removes_only_what_all_its_members_would():
     first = [PartRule(1, 1, 0.5), PartRule(2, 1, 0.1), PartRule(3, 1, 0.1)]
     second = [PartRule(1, 2, 0.2), PartRule(2, None, 0.3)]

@@ -88,6 +88,10 @@ def test_postprocessing_follows_the_training_labels():
 def test_labels_that_form_one_body_get_a_rule_together_unless_no_case_shows_them_all():
     heart = case_stats(foreground_parts=(1700,))
     assert plan_for([heart] * 5).postprocessing[0] == PartRule(None, 1, 0)
+    tiny_and_separate = case_stats(label_parts={1: (10**6,), 2: (125,)}, foreground_parts=(10**6, 125))
+    lesions = case_stats(label_parts={1: (900, 900, 900)}, foreground_parts=(900, 900, 900))
+    for cases in ([tiny_and_separate] * 5, [heart] * 5 + [lesions] * 95):
+        assert None not in [rule.value for rule in plan_for(cases).postprocessing]
     apart = [replace(heart, label_parts={value: (900,)}) for value in (1, 2)] * 5
     assert [rule.value for rule in plan_for(apart).postprocessing] == [1, 2]
 

@@ -257,3 +257,12 @@ def test_a_run_folder_of_format_1_resumes_and_predicts(tmp_path):
     # To rounding, because the stored weights come from one processor and this may be another.
     torch.testing.assert_close(weights(run), expected, rtol=1e-3, atol=1e-4)
     assert [row["step"] for row in history(run)] == list(range(1, 31))
+
+
+def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(tmp_path, monkeypatch):
+    stored = Path(__file__).parents[1] / "stored" / "format-1"
+    run = shutil.copytree(stored / "run", tmp_path / "runs" / "slurm-7-abcdef")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("medtrain.training.run.restartable_job_name", lambda: "slurm-7")
+    result = medtrain.train(medtrain.load_config(run / "config.yaml", [f"data.root={stored / 'data'}"]))
+    assert result["run_dir"] == str(run)
