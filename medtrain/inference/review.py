@@ -49,10 +49,10 @@ class ReviewTable:
 
     def withdraw(self, cases: Collection[str]) -> None:
         if self.path.exists():
-            self._update(cases, {})
+            self._update(set(map(_as_written, cases)), {})
 
     def add(self, reviews: Iterable[Review]) -> None:
-        self._update((), {review.case: self._cells(review) for review in reviews})
+        self._update((), {_as_written(review.case): self._cells(review) for review in reviews})
 
     def _cells(self, review: Review) -> Cells:
         volumes = {self._volume_columns[label]: f"{volume:.6g}" for label, volume in review.millilitres.items()}
@@ -71,6 +71,11 @@ class ReviewTable:
             write_text(self.path, text.getvalue())
 
 
+def _as_written(case: str) -> str:
+    """A file's name may hold bytes that are no UTF-8."""
+    return case.encode(errors="backslashreplace").decode()
+
+
 def _read(path: Path) -> dict[str, Cells] | None:
     """The rows by case, or `None` for a file that medtrain did not write."""
     try:
@@ -78,7 +83,7 @@ def _read(path: Path) -> dict[str, Cells] | None:
             header, *lines = list(csv.reader(stream)) or [FIRST_COLUMNS]
     except FileNotFoundError:
         return {}
-    except (IsADirectoryError, UnicodeDecodeError, csv.Error):
+    except (IsADirectoryError, PermissionError, UnicodeDecodeError, csv.Error):
         return None
     if header[: len(FIRST_COLUMNS)] != FIRST_COLUMNS:
         return None

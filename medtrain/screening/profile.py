@@ -121,9 +121,14 @@ class Profile:
     def from_json(cls, stored: dict[str, Any]) -> "Profile":
         channels = tuple(
             ChannelProfile(
-                *(_range(channel[name], is_positive=name != "lowest") for name in ("lowest", "spread", "reach")),
-                *(tuple(map(_range, channel[name])) for name in ("percentiles", "quartiles")),
-                *(bool(channel[name]) for name in ("may_be_blank", "may_be_mask", "may_be_copy")),
+                lowest=_range(channel["lowest"]),
+                spread=_range(channel["spread"], is_positive=True),
+                reach=_range(channel["reach"], is_positive=True),
+                percentiles=tuple(map(_range, channel["percentiles"])),
+                quartiles=tuple(map(_range, channel["quartiles"])),
+                may_be_blank=bool(channel["may_be_blank"]),
+                may_be_mask=bool(channel["may_be_mask"]),
+                may_be_copy=bool(channel["may_be_copy"]),
             )
             for channel in stored["channels"]
         )

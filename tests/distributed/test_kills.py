@@ -50,7 +50,8 @@ def test_each_signal_saves_at_that_step_and_kills_lose_nothing(jobs, straight):
     struck(jobs, "SIGTERM", marker="in-validation", when="validation", on_rank=1, step=8).wait(143)
     assert history(job.run, "validation") == []
     struck(jobs, "SIGKILL", marker="kill", on_rank=0, step=18).wait(1)
-    assert "Resuming from step 15" in jobs.train("run", *SETTINGS, ranks=RANKS).wait().output
+    # The checkpoint before the validation at step 16.
+    assert "Resuming from step 16" in jobs.train("run", *SETTINGS, ranks=RANKS).wait().output
     assert_as_if_uninterrupted(job.run, straight)
 
 
