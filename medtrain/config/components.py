@@ -127,11 +127,15 @@ def _as_annotated(value: Any, parameter: inspect.Parameter | None) -> Any:
     if "list[tuple" in annotation:
         return [tuple(item) if isinstance(item, list) else item for item in value]
     takes_a_list = any(kind in annotation for kind in ("sequence", "list", "iterable", "tuple"))
-    if "tensor" in annotation and not takes_a_list and all(isinstance(item, int | float) for item in value):
+    if "tensor" in annotation and not takes_a_list and _holds_only_numbers(value):
         import torch  # Not at the top, since `--cfg job` does without it.
 
         return torch.tensor(value, dtype=torch.float32)
     return value
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    return all(map(_holds_only_numbers, value)) if isinstance(value, list) else isinstance(value, int | float)
 
 
 def locate(key: str, name: str) -> Any:

@@ -30,9 +30,9 @@ class AverageWeights:
         share = (1 - self.decay) / (1 - self.decay**self.progress.step)
         for mean, weight in zip(self.average.parameters(), self.network.parameters(), strict=True):
             mean.lerp_(weight, share)
-        for mean, buffer in zip(self.average.buffers(), self.network.buffers(), strict=True):
+        for kept, buffer in zip(self.average.buffers(), self.network.buffers(), strict=True):
             # A counter has no mean, and nor has an attention mask's infinity.
             if buffer.is_floating_point():
-                mean.copy_(torch.where(buffer.isfinite(), mean.lerp(buffer, share), buffer))
+                kept.copy_(torch.where(buffer.isfinite(), kept.lerp(buffer, share), buffer))
             else:
-                mean.copy_(buffer)
+                kept.copy_(buffer)

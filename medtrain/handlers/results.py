@@ -82,6 +82,9 @@ class Results:
                 write_cases(self.run.cases, result.scores)
             summary = self._describe("completed") | summarize(result.scores)
             summary |= {"surface_tolerance_mm": self.surface_tolerance, "metrics": result.metrics}
+            scored = {score.case for score in result.scores}
+            if seen := sum(f"training case {case}" in self.identity["data"] for case in scored):
+                summary["cases_also_trained_on"] = seen
         else:
             summary = self._describe("interrupted") | {"signal": self.progress.signal}
         with writing(self.run.summary):
@@ -115,6 +118,8 @@ class Results:
         summary, run = self.summary, self.run
         console.say(f"\nScores of the final weights (validation cases: {summary['cases']})", style="bold")
         print_summary(summary)
+        if seen := summary.get("cases_also_trained_on"):
+            console.warn(f"The network has trained on {seen} of these cases, so the scores are no test.")
         for name, value in summary["metrics"].items():
             shown = "undefined" if value is None else f"{value:.4f}"
             console.say(f"{name}: {shown}")

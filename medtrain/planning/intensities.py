@@ -10,7 +10,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import CaseStats
 from medtrain.errors import UserError, suggest
 from medtrain.planning.mirroring import words
-from medtrain.planning.plan import SCHEMES, Normalization
+from medtrain.planning.plan import SCHEMES, UNCLIPPED, Normalization
 from medtrain.planning.resolution import rounded
 
 CT_WORDS = {"ct", "cta", "ctv", "ncct", "cect", "ldct"}
@@ -30,8 +30,8 @@ def plan_intensities(
     """Each channel's scaling: as `data.intensities` says, else as `data.normalization` does, else planned."""
     given = {str(key): options for key, options in (data.intensities or {}).items()}
     known = ["all", *names, *map(str, range(len(names)))]
-    for key in given.keys() - set(known):
-        raise UserError(f"data.intensities names '{key}', which is no channel. {suggest(key, known)}")
+    if unknown := [key for key in given if key not in known]:
+        raise UserError(f"data.intensities names '{unknown[0]}', which is no channel. {suggest(unknown[0], known)}")
     scalings = []
     for channel, name in enumerate(names):
         key = intensities_key(data, name, channel)
@@ -81,8 +81,7 @@ def _checked_options(key: str, options: Any) -> Mapping[str, Any]:
 def _fixed_scaling(options: Mapping[str, Any]) -> Normalization | None:
     """The `ct` scheme is a clip and two constants, whatever the modality."""
     if "mean" in options:
-        widest = float(np.finfo(np.float32).max)
-        low, high = options.get("window", (-widest, widest))
+        low, high = options.get("window", (-UNCLIPPED, UNCLIPPED))
         return Normalization("ct", float(low), float(high), float(options["mean"]), float(options["std"]))
     if "window" not in options:
         return None
@@ -111,7 +110,7 @@ def plan_normalization(
     if low == high:  # clipping to one value would erase the image
         low, high, sample = lowest, highest, np.array([lowest, highest])
     sample = sample.clip(low, high)
-    return Normalization("ct", *map(rounded, (low, high, sample.mean(), sample.std() or 1)))
+    return Normalization("ct", rounded(low), rounded(high), rounded(sample.mean()), rounded(sample.std() or 1))
 
 
 def _compressed_ct(labelled: np.ndarray) -> Normalization:

@@ -20,6 +20,8 @@ from medtrain.screening.profile import Profile
 FORMAT = 2
 SCHEMES = ("zscore", "ct", "minmax", "none")
 ACTIVATIONS = ("softmax", "sigmoid")
+UNCLIPPED = 1e38
+"""The `high` of a scaling with no window. JSON has no infinity."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ class Normalization:
         """The intensities to show from black to white, if they are the same for every scan."""
         if self.scheme != "ct":
             return None
-        return (self.mean - 3 * self.std, self.mean + 3 * self.std) if self.compress else (self.low, self.high)
+        if self.compress or self.high >= UNCLIPPED:
+            return self.mean - 3 * self.std, self.mean + 3 * self.std
+        return self.low, self.high
 
 
 @dataclass(frozen=True)

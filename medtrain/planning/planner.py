@@ -20,7 +20,7 @@ from medtrain.planning.mirroring import checked_mirror_axes, safe_mirror_axes
 from medtrain.planning.pace import from_setting
 from medtrain.planning.parts import part_rules
 from medtrain.planning.plan import Plan
-from medtrain.planning.position import telling_axes
+from medtrain.planning.position import keeps_positions, telling_axes
 from medtrain.planning.recipes import Recipe, recipe_without_budget
 from medtrain.planning.resolution import Resolution, plan_resolution
 from medtrain.planning.source import open_source
@@ -157,8 +157,7 @@ def _for_planned_unet(
     norm = _model_argument(config, "norm") or norm
     strides = tuple(map(tuple, _model_argument(config, "pooling") or plan.strides))
     position_axes: tuple[str, ...] = ()
-    # Another transform or objective could move or scale the patch, and leave its position behind.
-    if (config.transforms["_target_"], config.objective["_target_"]) == ("medtrain.Augment", "medtrain.Supervised"):
+    if keeps_positions(config):
         position_axes = telling_axes(cases, plan.labels.values[1:], coverage.tolist(), plan.mirror_axes, plan.crop)
     # Where stray parts can be removed afterwards, the network needs to see less of the background.
     organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts and rule.value]

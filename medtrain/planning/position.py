@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from medtrain.config.schema import ANATOMICAL_AXES
+from medtrain.config.schema import ANATOMICAL_AXES, Config
 from medtrain.datasets.dataset import CaseStats
 
 FEWEST_CASES = 5
@@ -27,6 +27,11 @@ def position_channels(
         line = (corner[axis] + np.arange(size[axis]) + 0.5) / shape[axis] * 2 - 1
         channel[...] = line.reshape(-1, *[1] * (2 - axis))
     return channels
+
+
+def keeps_positions(config: Config) -> bool:
+    """Another transform or objective could move or scale the patch, and leave its position behind."""
+    return (config.transforms["_target_"], config.objective["_target_"]) == ("medtrain.Augment", "medtrain.Supervised")
 
 
 def telling_axes(

@@ -13,6 +13,7 @@ from medtrain.config.schema import Component, Config
 from medtrain.errors import UserError
 from medtrain.planning.intensities import intensities_key
 from medtrain.planning.plan import Normalization, Plan
+from medtrain.planning.position import keeps_positions
 from medtrain.runs.folder import RunDir
 
 _NETWORK_FIELDS = (
@@ -31,6 +32,7 @@ class Source:
     plan: Plan
     model: Component
     """From a file that anyone may have written. It is only data until it has been checked and built."""
+    planned_its_scaling: bool
 
     def fill_in(self, config: Config) -> Config:
         """`config` with the source's value for each of these settings that it leaves open."""
@@ -59,12 +61,8 @@ class Source:
         kept: dict[str, Any] = {name: getattr(self.plan, name) for name in _NETWORK_FIELDS if name not in given}
         if "norm" in given:
             del kept["window_voxels"]
-        # Another transform or objective could move the patch, and leave its position behind.
-        keeps_place = (config.transforms["_target_"], config.objective["_target_"]) == (
-            "medtrain.Augment",
-            "medtrain.Supervised",
-        )
-        axes = [axis for axis in self.plan.position_axes if keeps_place and axis not in (config.data.mirror_axes or ())]
+        axes = list(self.plan.position_axes) if keeps_positions(config) else []
+        axes = [axis for axis in axes if axis not in (config.data.mirror_axes or ())]
         return replace(
             plan,
             **kept,
@@ -84,9 +82,9 @@ class Source:
             if config.data.normalization or intensities_key(config.data, name, ours):
                 continue
             is_named_alike = _key(name) == _key(self.plan.channel_names[theirs]) and not _PLACEHOLDER.fullmatch(name)
-            # With no name to go by, a CT's constants must not be applied to an MRI.
-            is_other_modality = scaling.scheme == "ct" and scalings[ours].scheme != "ct"
-            if is_named_alike or not is_other_modality:
+            # With no name to go by, the constants that were planned for a CT must not be applied to an MRI.
+            was_ct = self.planned_its_scaling and scaling.scheme == "ct"
+            if is_named_alike or not was_ct or scalings[ours].scheme == "ct":
                 scalings[ours] = scaling
         return tuple(scalings)
 
@@ -105,10 +103,12 @@ def open_source(init_from: str | None) -> Source | None:
         return None
     if not (run.plan.is_file() and run.config.is_file()):
         return None
-    model = read_yaml(run.config).get("model")
+    stored = read_yaml(run.config)
+    model, data = stored.get("model"), stored.get("data")
     if not isinstance(model, dict) or not isinstance(model.get("_target_"), str):
         raise UserError(f"{run.config} has no model._target_. Restore the file that training wrote.")
-    return Source(Plan.load(run.plan), model)
+    chose_scaling = isinstance(data, dict) and (data.get("normalization") or data.get("intensities"))
+    return Source(Plan.load(run.plan), model, planned_its_scaling=not chose_scaling)
 
 
 def matching_names(ours: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:

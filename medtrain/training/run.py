@@ -187,7 +187,8 @@ def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, A
 def _announce(as_given: Config, experiment: Experiment, learner: Learner, world: World) -> None:
     """Tell the user what will run, and where."""
     overruled = []
-    if "features" not in plan_references(as_given.model):
+    is_inherited = experiment.plan.inherited_model and not experiment.plan.planned_unet
+    if is_inherited or "features" not in plan_references(as_given.model):
         overruled.append("network")
     if "augmentation" not in plan_references(as_given.transforms):
         overruled.append("augmentation")

@@ -131,7 +131,7 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
                 raise _Signalled
             yield output
 
-    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> EngineOutput:
+    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> Any:
         experiment, name = self._experiment, batchdata["case"][0]
         random = generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name))
         seed_globals(random, self._world.device)

@@ -50,6 +50,19 @@ def test_all_methods_give_the_same_bits_on_two_ranks_and_across_a_resume(jobs, t
     assert ours["loss"] == pytest.approx(ours["loss/fit"] + ours["loss/size"])
     assert ours["lr/slow"] == pytest.approx(ours["lr"] / 4)
     assert len(json.loads((straight / "split.json").read_text())[0]["train"]) == 10
+    assert summary(resumed)["cases_also_trained_on"] == summary(resumed)["cases"]
+
+
+def test_sparse_labels_and_named_terms_do_not_depend_on_how_the_ranks_divide_a_batch(jobs, train):
+    # In its second part, the batch has one patch, so a rank is idle. The second organ stands for unlabelled voxels.
+    settings = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.accumulation=2", "optimizer=sgd"]
+    settings += ["data.labels={liver: 1}", "data.ignore_label=2", "objective._target_=own_parts.TwoTerms"]
+    alone, together = train(*settings, name="alone"), jobs.train("together", *settings, ranks=2).wait().run
+    for ours, theirs in zip(history(alone), history(together), strict=True):
+        assert [ours[key] for key in ("loss/fit", "loss/size")] == pytest.approx(
+            [theirs[key] for key in ("loss/fit", "loss/size")], rel=1e-5
+        )
+    torch.testing.assert_close(weights(alone), weights(together))
 
 
 @pytest.mark.parametrize("classes", [3, 9])

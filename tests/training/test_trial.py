@@ -132,6 +132,14 @@ def test_a_harmful_component_is_refused_by_name(tmp_path, text, message):
         (transforms(f"CenterSpatialCropd, {BOTH}, roi_size: 8"), "into 8×8×8"),
         (SIDED + "transforms: {_target_: own_parts.FlipAndRename}", None),
         (net("form: coarsest first"), None),
+        (loss("MaskedDiceLoss"), None),
+        (loss("GeneralizedWassersteinDiceLoss, dist_matrix: [[0, 1, 1], [1, 0, 1], [1, 1, 0]]"), None),
+        (transforms(f"RandRotated, {BOTH}, prob: 1, range_x: 0.3").replace("Compose,", "Compose, lazy: true,"), None),
+        (
+            "scheduler: {_target_: torch.optim.lr_scheduler.ChainedScheduler, "
+            "schedulers: [{_target_: torch.optim.lr_scheduler.ConstantLR}]}",
+            None,
+        ),
     ],
 )
 def test_what_may_be_meant_trains(tmp_path, capsys, text, warning):

@@ -38,7 +38,8 @@ class _MLflow(MLFlowHandler):
             self._set_experiment()
         assert self.experiment is not None
         # Left alone, the handler would take over any run of the experiment that has not finished.
-        self.id = run_id or self.client.create_run(self.experiment.experiment_id, run_name=run.path.name).info.run_id
+        run_id = run_id or self.client.create_run(self.experiment.experiment_id, run_name=run.path.name).info.run_id
+        self.id: str = run_id
         self.client.update_run(self.id, status="RUNNING")
         self.cur_run = self.client.get_run(self.id)
         # MLflow never lets a parameter change, as the steps of an extended run would.
@@ -46,7 +47,7 @@ class _MLflow(MLFlowHandler):
         self._delete_exist_param_in_dict(parameters)
         self._log_params(parameters)
         # After a kill, the steps since the checkpoint are run again.
-        self._logged = {
+        self._logged: set[tuple[str, int]] = {
             (key, point.step)
             for key in ("training/loss", "validation/dice/mean")
             for point in self.client.get_metric_history(self.id, key)

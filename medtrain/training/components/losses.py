@@ -44,11 +44,10 @@ def ends_in_activation(tensor: torch.Tensor) -> bool:
 
 def completed_loss(component: Component, plan: Plan, given: LossInput) -> Component:
     component = deepcopy(component)
-    parts = list(parts_of("loss", component))
     # A loss of the user's own may prepare the input of the losses inside it.
     if not _is_monais(locate("loss", component["_target_"])):
         return component
-    for key, part in parts:
+    for key, part in parts_of("loss", component):
         if not _is_monais(locate(key, part["_target_"])) or "_args_" in part:
             continue
         open_names = parameters_of(key, part).keys() - part.keys()
@@ -61,6 +60,11 @@ def completed_loss(component: Component, plan: Plan, given: LossInput) -> Compon
 
 def _is_monais(target: Any) -> bool:
     return getattr(getattr(target, "forward", None), "__module__", "").startswith("monai.losses")
+
+
+def _has(part: nn.Module, flag: str) -> bool:
+    """`MaskedDiceLoss` keeps its activation under another name."""
+    return bool(getattr(part, flag, None) or getattr(part, f"pre_{flag}", None))
 
 
 @contextmanager
@@ -76,7 +80,7 @@ def watching_for_raw_logits(criterion: Criterion, plan: Plan) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, part in criterion.named_modules():
-            has_none = hasattr(part, "softmax") and not any(getattr(part, flag, None) for flag in _ACTIVATIONS)
+            has_none = hasattr(part, "softmax") and not any(_has(part, flag) for flag in _ACTIVATIONS)
             if _is_monais(type(part)) and (has_none or isinstance(part, AsymmetricUnifiedFocalLoss)):
                 hooks.enter_context(part.register_forward_pre_hook(partial(check, name)))
         yield
@@ -90,7 +94,7 @@ def check_activation(criterion: Criterion, plan: Plan) -> None:
             refuse(plan, f"{title} has activation={part.activation}, but the outputs are {plan.activation}. Remove it.")
         if plan.activation != "sigmoid" or not _is_monais(type(part)):
             continue
-        if getattr(part, "softmax", False) or getattr(part, "use_softmax", False):
+        if _has(part, "softmax") or _has(part, "use_softmax"):
             refuse(
                 plan,
                 f"{title} takes a softmax, but data.activation is sigmoid: each output is one structure, and none is "

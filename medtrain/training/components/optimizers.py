@@ -96,4 +96,6 @@ def build_scheduler(config: Config, optimizer: Optimizer, total_steps: int) -> A
     if component.get("optimizer") == "@optimizer":
         del component["optimizer"]
     offered, references = {"total_steps": total_steps}, {"optimizer": optimizer}
+    if "optimizer" in list(parameters_of("scheduler", component))[1:]:  # ChainedScheduler takes it second.
+        return instantiate("scheduler", component | {"optimizer": "@optimizer"}, offered=offered, references=references)
     return instantiate("scheduler", component, optimizer, offered=offered, references=references)

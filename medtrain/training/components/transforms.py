@@ -45,6 +45,9 @@ def completed_transforms(component: Component) -> Component:
     """MONAI's spatial transforms blend the label's class indices like intensities, unless they are given a mode."""
     component = deepcopy(component)
     for key, part in parts_of("transforms", component):
+        if part.get("lazy") and is_kind_of(key, part, Compose):
+            # Lazy resampling forgets each transform's own mode.
+            part.setdefault("overrides", {"label": {"mode": "nearest"}})
         keys = part.get("keys")
         keys = keys if isinstance(keys, list) else [keys]
         if "label" not in keys or "mode" in part or not is_kind_of(key, part, MapTransform):
