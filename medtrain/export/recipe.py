@@ -22,6 +22,8 @@ STEPS = (
     "Each member's plan has the values that the next steps name.",
     "crop: cut off the outer planes that are 0 in every channel. Then cut off those in which every channel is at its "
     "lowest value, where that is negative, or else at 0.",
+    "Where a channel has nonzero, the next step leaves voxels of 0 out, and they stay 0. Where it has percentiles, "
+    "first clip it to those of its own values.",
     "Normalise each channel. zscore: (x - mean) / std of what is left. minmax: scale its range to 0..1. "
     "ct: clip to low..high, then (x - mean) / std with the stored constants, then asinh if compress. none: leave it.",
     "Resize linearly (align_corners=False) to round(shape * voxel size / spacing), but not along slice_axis. "

@@ -9,14 +9,14 @@ import torch
 
 from medtrain.config.compose import resolve
 from medtrain.config.layers import CONFIG_FORMAT, read_yaml
-from medtrain.config.schema import ANATOMICAL_AXES, Config
+from medtrain.config.schema import Config
 from medtrain.config.settings import check_limits
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import is_out_of_memory
 from medtrain.nn.network import build_network
-from medtrain.planning.mirroring import mirror_chances
+from medtrain.planning.mirroring import trained_mirror_axes
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import Damaged, read_weights
@@ -122,11 +122,7 @@ def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
 
 def _with_trained_mirroring(plan: Plan, transforms: Any) -> Plan:
     """The plan allows axes that weak augmentation never uses, and a network is poor on flips that it has not seen."""
-    match transforms:
-        case {"_target_": "medtrain.Augment", "strength": int(strength) | float(strength), "mirror_axes": [*axes]}:
-            given = [axis for axis in ANATOMICAL_AXES if axis in axes]
-            return replace(plan, mirror_axes=tuple(mirror_chances(strength, given)))
-    return plan
+    return plan if transforms is None else replace(plan, mirror_axes=trained_mirror_axes(transforms))
 
 
 def _inference_config(stored: dict[str, Any], path: Path) -> Config:
