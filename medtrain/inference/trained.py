@@ -122,7 +122,7 @@ def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
 
 def _with_trained_mirroring(plan: Plan, transforms: Any) -> Plan:
     """The plan allows axes that weak augmentation never uses, and a network is poor on flips that it has not seen."""
-    return plan if transforms is None else replace(plan, mirror_axes=trained_mirror_axes(transforms))
+    return replace(plan, mirror_axes=trained_mirror_axes(transforms)) if transforms else plan
 
 
 def _inference_config(stored: dict[str, Any], path: Path) -> Config:

@@ -76,9 +76,8 @@ def start_from(network: nn.Module, config: Config, plan: Plan) -> None:
             f"{path.name} comes with no plan, so its channels and labels are taken to be in this dataset's order. "
             "Set data.spacing and data.intensities to what it was trained with."
         )
-    _list_misfits(
-        ours, theirs, [name for name in ours | theirs if fates.get(name, "fresh") == "fresh" and not axes.get(name)]
-    )
+    misfits = [name for name in ours | theirs if fates.get(name, "fresh") == "fresh" and not axes.get(name)]
+    _list_misfits(ours, theirs, misfits)
     frozen = [name for name, weight in network.named_parameters() if not weight.requires_grad]
     if unlearned := [name for name in frozen if fates.get(name, "whole") != "whole"]:
         console.warn(f"{some(unlearned)} did not load whole and is frozen, so it cannot learn. See trainer.freeze.")

@@ -3,6 +3,7 @@
 Every rank does the same, so a component may use collectives, and all ranks meet a mistake together.
 """
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ from medtrain.training.experiment import Experiment
 from medtrain.training.gradients import Learner
 
 _PATCHES = 4
+_SMALL_PATCH_VOXELS = 64**3
 _MOST_SCHEDULE_STEPS = 2000
 _SPENT_RATE = 1e-3
 """Of the highest rate so far."""
@@ -60,10 +62,10 @@ def try_components(experiment: Experiment, world: World) -> Experiment:
         config = _complete_loss(config, plan, learner, image, target)
         given = _try_learner(config, plan, learner, image, target)
         if label.shape[1] == 1:
-            wanted = targets.for_metrics(label[:1].long(), label[:1])[1]
+            wanted = targets.for_metrics(label.long(), label)[1]
             if not given.is_activated:
-                _try_loss_alone(learner, plan, wanted, target[:1])
-            _try_metrics(config, plan, wanted)
+                _try_loss_alone(learner, plan, wanted, target)
+            _try_metrics(config, plan, wanted[:1])
         _try_optimizer(config, plan, learner)
     _say_what_was_filled_in(experiment.config, config)
     return replace(experiment, config=config)
@@ -72,7 +74,7 @@ def try_components(experiment: Experiment, world: World) -> Experiment:
 def _try_transforms(
     config: Config, experiment: Experiment, learner: Learner, world: World
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns a batch that is no larger than a rank's micro-batch."""
+    """Returns a batch of one or two patches."""
     transform = instantiate("transforms", config.transforms)
     # A transform shows what it does to a label only where there is one.
     plan = replace(experiment.plan, foreground_share=1.0, foreground_from_labelled=True)
@@ -86,7 +88,10 @@ def _try_transforms(
             f"`transforms` turns {plan.in_channels} image channels into {batch['image'].shape[1]}, which validation "
             "and prediction would not do. Have it keep the channels, and give the dataset those that you need."
         )
-    size = min(max(plan.batch_size // config.trainer.accumulation // world.size, 1), 2)
+    together = plan.batch_size // config.trainer.accumulation
+    # A batch norm may need two patches, which the ranks give it together. Two large ones may not fit one device.
+    is_small = math.prod(plan.patch_size) <= _SMALL_PATCH_VOXELS
+    size = 2 if together >= (2 if is_small else 2 * world.size) else 1
     return batch["image"][:size].to(world.device), batch["label"][:size].to(world.device)
 
 
