@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/medtrain train +config=demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 test-cluster: .venv/installed

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-# As the command line sets it, but jobs here are forked after torch has read it.
+# As the command line sets them, but jobs here are forked after torch has read them.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 @pytest.fixture(scope="session", autouse=True)
