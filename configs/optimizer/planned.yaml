@@ -1,4 +1,4 @@
-# Muon for the narrow networks of short runs, AdamW for the widest.
+# Muon, or AdamW for networks that are wide at full resolution.
 _target_: ${plan.optimizer}
 lr: ${plan.learning_rate}
-weight_decay: 0.05
+weight_decay: ${plan.weight_decay}

@@ -89,7 +89,7 @@ class PlannedUNet(nn.Module):
         for stage in self.encoder:
             features = stage(features)
             skips.append(features)
-        coarse = []
+        coarse: list[torch.Tensor] = []
         for level in reversed(range(len(self.decoder))):
             features = self.decoder[level](self.upsampling[level](features) + skips[level])
             if self.training and 0 < level < len(self.heads):
@@ -134,7 +134,7 @@ class _Detail(nn.Module):
         super().__init__()
         self.upsampling = _upsampling(coarse_width, width, stride)
         kernel: Any = tuple(3 if step > 1 else 1 for step in stride)
-        self.edges = nn.Conv3d(in_channels, width, kernel, padding=tuple(edge // 2 for edge in kernel), bias=False)  # type: ignore[arg-type]
+        self.edges = nn.Conv3d(in_channels, width, kernel, padding=tuple(edge // 2 for edge in kernel), bias=False)
 
     def forward(self, features: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
         return (self.upsampling(features) + self.edges(image)).relu_()

@@ -83,6 +83,7 @@ class Plan:
     """What a time budget chose in place of `trainer.precision=auto`."""
     optimizer: str = "medtrain.Muon"
     learning_rate: float = 0.008
+    weight_decay: float = 0.05
     deep_supervision: bool = False
 
     crop: bool = False

@@ -173,6 +173,7 @@ def _for_planned_unet(
         optimizer="torch.optim.AdamW" if recipe.full_resolution else "medtrain.Muon",
         learning_rate=recipe.learning_rate / (2 if norm == "none" else 1),
         foreground_share=_given(config.data.foreground_share, on_labels),
+        weight_decay=recipe.weight_decay,
         foreground_jitter=0.25,
         window_voxels=None if norm == "instance" else min(WINDOW_VOXELS, WINDOW_LOGITS // plan.out_channels),
     )
@@ -267,7 +268,9 @@ def _share_of_a_pass(
 def _augmentation(recipe: Recipe, steps: int, passes: float) -> float:
     """Augmentation slows learning and pays only once the network could learn the cases by heart.
 
-    So it rises from nothing at 10 passes over the labels to its full range at 500, and stays low in short runs.
+    So it rises with the logarithm of the passes over the labels, to its full range at 300, and stays low in short runs.
     """
-    by_passes = math.log(passes / 10) / math.log(500 / 10) * min(steps / 1000, 1)
-    return round(min(max(steps / recipe.fully_augmented_from_steps, by_passes), 1.0), 2)
+    by_passes = math.log(passes) / math.log(300) * min(steps / 2500, 1)
+    strength = min(max(steps / recipe.fully_augmented_from_steps, by_passes), recipe.strongest_augmentation)
+    # The slightest warp still blurs a patch, and teaches nothing.
+    return round(strength, 2) if strength >= 0.1 else 0.0

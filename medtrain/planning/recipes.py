@@ -23,10 +23,13 @@ class Recipe:
     """`None` is one patch per training case."""
     validations: int = 4
     fully_augmented_from_steps: float = math.inf
+    strongest_augmentation: float = 1.0
+    """Above a half, augmentation also turns the body upside down, which a short run has no time to learn."""
 
     # The rest is for the planned network alone.
     depths: tuple[int, ...] = ()
     learning_rate: float = 0.004
+    weight_decay: float = 0.05
     slice_pixels: int | None = None
     """The size of a 2D patch. `None` where there is the time for 3D, whatever the slices' thickness."""
     full_resolution: bool = False
@@ -41,6 +44,7 @@ _SECONDS = Recipe(
     slice_pixels=96**2,
     step_voxels=2**16,
     scan_voxels=2**18,
+    strongest_augmentation=0.5,
 )
 _MINUTES = Recipe(
     fewest_steps=1_000,
@@ -51,12 +55,15 @@ _MINUTES = Recipe(
     step_voxels=3 * 2**15,
     scan_voxels=3 * 2**18,
     steps=2_500,
+    strongest_augmentation=0.5,
+    weight_decay=0.3,
 )
 _AN_HOUR = Recipe(
     fewest_steps=5_000,
     features=(32, 64, 96, 128, 192),
     depths=(2, 2, 2, 2, 2),
     learning_rate=0.002,
+    weight_decay=0.2,
     patch_voxels=48 * 48 * 64,
     slice_pixels=128**2,
     step_voxels=3 * 2**16,

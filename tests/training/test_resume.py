@@ -236,9 +236,10 @@ def test_init_from_reports_what_it_did_not_load(train, tmp_path, capsys):
         train(f"trainer.init_from={tmp_path / 'source'}", "model=segresnet", name="other")
 
 
-def test_a_run_folder_of_format_1_resumes_and_predicts(tmp_path):
-    """`tests/stored/format-1` is what format 1 looks like. It must never be made again."""
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "stored")
+@pytest.mark.parametrize(("name", "logged"), [("format-1", range(1, 31)), ("format-2", range(25, 151, 25))])
+def test_a_stored_run_folder_resumes_and_predicts(tmp_path, name, logged):
+    """`tests/stored` is what each format looks like. A released one must never be made again."""
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / name, tmp_path / "stored")
     run, data = stored / "run", stored / "data"
     expected = weights(run)
     medtrain.predict(run, [data / "imagesTr"], tmp_path / "masks")
@@ -256,7 +257,7 @@ def test_a_run_folder_of_format_1_resumes_and_predicts(tmp_path):
     assert resume()["status"] == "completed"
     # To rounding, because the stored weights come from one processor and this may be another.
     torch.testing.assert_close(weights(run), expected, rtol=1e-3, atol=1e-4)
-    assert [row["step"] for row in history(run)] == list(range(1, 31))
+    assert [row["step"] for row in history(run)] == list(logged)
 
 
 def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(tmp_path, monkeypatch):
