@@ -15,12 +15,12 @@ from itertools import count
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SMALL = ["+config=demo", "validation.every_steps=0"]
+SMALL = ["+config=demo", "model=planned", "validation.every_steps=0"]
 # Validation is no part of these timings, so it gets one case and the fewest windows.
 UNET128 = ["+config=unet128", "data.folds=20", "validation.overlap=0"]
 LARGEST = [
     *("data.synthetic={cases:6,size:160,channels:1}", "data.patch_size=[128,128,128]", "transforms=full"),
-    *("trainer.batch_size=2", "trainer.max_steps=150", "validation.every_steps=0"),
+    *("trainer.batch_size=2", "trainer.max_steps=150", "validation.every_steps=0", "model=planned"),
 ]
 # As in the stock script, the imports are not timed.
 TIMED_PREDICT = """
