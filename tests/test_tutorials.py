@@ -93,7 +93,7 @@ def test_the_index_lists_every_page_and_every_link_leads_somewhere():
     index = (TUTORIALS / "README.md").read_text()
     assert [page.name for page in pages if f"]({page.name})" not in index] == ["README.md"]
     for page in pages:
-        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (TUTORIALS / path).read_text(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page.name} links to {path}#{anchor}"

@@ -133,7 +133,7 @@ def test_numbered_files_form_the_cases_that_predict_finds(tmp_path):
     for seed, name in enumerate(["a_0000", "a_0001", "b_0000"]):
         save_noise(tmp_path / f"scans/{name}.nii.gz", (9, 9, 9), seed=seed)
     assert_bundle_predicts_alike(untrained_run(tmp_path / "run", small_plan()), tmp_path / "scans", tmp_path)
-    assert len(files_in(tmp_path / "found")) == 3
+    assert sorted(files_in(tmp_path / "found")) == ["a_0000.nii.gz", "a_0001.nii.gz", "b.nii.gz", "review.csv"]
 
 
 def test_a_network_class_of_medtrain_travels_with_the_bundle(tmp_path, monkeypatch):
@@ -205,7 +205,7 @@ def test_a_bad_scan_fails_alone_and_no_scan_is_overwritten(tmp_path):
     (scans / "._good.nii.gz").write_text("left by macOS")
     with pytest.raises(SystemExit, match=r"2 of 3 cases failed:\n  - broken: .*\n  - double: .* has 2 channels"):
         run_bundle(bundle, scans, tmp_path / "masks")
-    assert list(files_in(tmp_path / "masks")) == ["good.nii.gz"]
+    assert sorted(files_in(tmp_path / "masks")) == ["good.nii.gz", "review.csv"]
     before = files_in(scans)
     with pytest.raises(SystemExit, match=r"would overwrite the input .* Choose another --output_dir"):
         run_bundle(bundle, scans, scans)
