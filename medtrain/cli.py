@@ -26,6 +26,8 @@ COMMANDS = {
     "evaluate": "Score masks against labels.",
     "report": "Write one HTML page on a run, a cross-validation or several runs.",
     "export": "Write a MONAI bundle or an ONNX model.",
+    "runs": "List runs with their state, step, time left and Dice.",
+    "cache": "Show the space that each dataset takes in the cache, and free it.",
 }
 
 

@@ -28,6 +28,13 @@ def some(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def ago(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return f"{max(seconds, 0):.0f} s ago"
+
+
 def by(numbers: tuple[float, ...]) -> str:
     return "×".join(str(number) if isinstance(number, int) else f"{number:.4g}" for number in numbers)
 

@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if config := config_to_run(arguments):
         from medtrain.study.crossval import cross_validate
+        from medtrain.training.experiment import using_cache
 
-        cross_validate(config)
+        with using_cache(config.data):
+            cross_validate(config)
     return 0

@@ -12,6 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if config := config_to_run(arguments):
         from medtrain.doctor.examination import examine
+        from medtrain.training.experiment import using_cache
 
-        return int(any(finding.grade == "FAIL" for finding in examine(config, fresh_process=True)))
+        with using_cache(config.data):
+            return int(any(finding.grade == "FAIL" for finding in examine(config, fresh_process=True)))
     return 0

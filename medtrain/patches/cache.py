@@ -5,17 +5,14 @@ There are no locks. Entries appear whole, and jobs that build the same one write
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from medtrain import console
-from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Dataset
 from medtrain.datasets.references import read_reference
 from medtrain.datasets.sources import as_checked
@@ -23,6 +20,7 @@ from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.resampling import class_boxes
 from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
+from medtrain.patches.cache_folder import ELSEWHERE, cache_root, list_entries
 from medtrain.planning.plan import Plan
 from medtrain.planning.preprocess import preprocess
 from medtrain.text import by
@@ -34,28 +32,8 @@ OPEN_CASES = 32
 """Each holds a file descriptor and page tables. Mapping one again takes a tenth of a millisecond."""
 _MOST_THREADS = 8
 """Each thread holds a whole case in memory."""
-_ELSEWHERE = "Set data.cache_dir or MEDTRAIN_CACHE to another folder."
 
 _mapped = lru_cache(maxsize=OPEN_CASES)(map_entry)
-
-
-def cache_root(config: DataConfig) -> Path:
-    """The cache folder, created if need be."""
-    chosen = config.cache_dir or os.environ.get("MEDTRAIN_CACHE")
-    default = user_cache_path("medtrain")
-    try:
-        root = Path(chosen or default).expanduser().resolve()
-    except RuntimeError as error:
-        raise UserError(f"Cannot find the cache folder {chosen or default}: {error} {_ELSEWHERE}") from None
-    if config.root is not None and root.is_relative_to(Path(config.root).resolve()):
-        raise UserError(f"The cache folder {root} is inside the dataset, which medtrain never writes to. {_ELSEWHERE}")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create the cache folder {root}: {error.strerror}. {_ELSEWHERE}") from None
-    if not os.access(root, os.W_OK | os.X_OK):
-        raise UserError(f"The cache folder {root} is not writable. {_ELSEWHERE}")
-    return root
 
 
 class CaseCache:
@@ -72,13 +50,14 @@ class CaseCache:
             "values": plan.labels.values,
             "ignore": plan.labels.ignore,
         }
-        self._entries, self._stats = {}, dataset.stats
+        self._entries, self._stats, self._source = {}, dataset.stats, dataset.root
         for name, stats in dataset.stats.items():
             key = hashlib.sha256(json.dumps([stats.digest, settings]).encode()).hexdigest()[:32]
             self._entries[name] = root / "cases" / key[:2] / f"{key}.case"
 
     def fill(self, names: Iterable[str], threads: int) -> None:
         """Build every entry that is missing or damaged."""
+        list_entries(self._root, self._source, self._entries.values())
         one_name_per_entry = {self._entries[name]: name for name in names}
         pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         try:
@@ -117,7 +96,7 @@ class CaseCache:
         try:
             write_entry(self._entries[name], case)
         except OSError as error:
-            raise UserError(f"Cannot write to the cache {self._root}: {error.strerror}. {_ELSEWHERE}") from None
+            raise UserError(f"Cannot write to the cache {self._root}: {error.strerror}. {ELSEWHERE}") from None
 
     def _preprocessed(self, name: str) -> CachedCase:
         case = self._cases[name]

@@ -1,5 +1,6 @@
 """The run folder: its files, its lock and its summary."""
 
+import fcntl
 import logging
 import re
 import secrets
@@ -73,6 +74,10 @@ class RunDir:
     def history(self) -> Path:
         return self.logs / "metrics.jsonl"
 
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.pt"
 
@@ -104,6 +109,15 @@ class RunDir:
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
             yield
+
+    def is_claimed(self) -> bool:
+        """Whether a job holds the folder. Asking writes nothing, and a job that starts meanwhile waits it out."""
+        try:
+            with (self.path / ".lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _refuse_foreign_files(self) -> None:
         # The plan is the first file that a run writes.

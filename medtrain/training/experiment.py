@@ -3,7 +3,7 @@
 import math
 import platform
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -17,7 +17,7 @@ from medtrain.config.layers import group_option
 from medtrain.config.schema import Component, Config, DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
-from medtrain.datasets.synthetic import ensure_dataset
+from medtrain.datasets.synthetic import dataset_folder, ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_text
@@ -26,6 +26,7 @@ from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import usable_bytes
 from medtrain.nn.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
+from medtrain.patches.cache_folder import in_use
 from medtrain.planning.limits import require_batch_fits, require_cases_fit
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
@@ -76,6 +77,12 @@ class Experiment:
     @property
     def read_options(self) -> ReadOptions:
         return ReadOptions.of(self.config.data)
+
+
+def using_cache(config: DataConfig) -> AbstractContextManager[None]:
+    """Inside this block, `medtrain cache --clear` spares the dataset's cases, and its scans if they are generated."""
+    cache = cache_root(config)
+    return in_use(cache, Path(config.root) if config.root else dataset_folder(cache, config.synthetic))
 
 
 def open_dataset(config: DataConfig, threads: int, run_dir: str | None = None) -> Dataset:

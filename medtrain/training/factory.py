@@ -24,6 +24,7 @@ from medtrain.handlers.plateau import ReduceOnPlateau
 from medtrain.handlers.progress import Progress, Stopwatch
 from medtrain.handlers.results import Results
 from medtrain.handlers.stock.trackers import Tracking
+from medtrain.handlers.time_left import TimeLeft
 from medtrain.handlers.validate import Validate
 from medtrain.handlers.vote import Vote
 from medtrain.nn.targets import Targets
@@ -145,6 +146,8 @@ def attach_handlers(
         clock.attach(trainer)
     for handler in (vote, log, checkpoint, validate, best, plateau, early_stop, results):
         handler.attach(trainer)
+    if world.is_main:
+        TimeLeft(run, progress).attach(trainer)
     trainer.add_event_handler(RunEvents.RUN_OPENED, lambda: evaluator.recall_best(best.dice, best.step))
     if config.logging.tracker:
         tracking = state.handlers["logging.tracker"] = Tracking(config.logging, flatten(asdict(config)), run, world)

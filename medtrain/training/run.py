@@ -33,7 +33,7 @@ from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
-from medtrain.training.experiment import Experiment, open_dataset_together, set_up
+from medtrain.training.experiment import Experiment, open_dataset_together, set_up, using_cache
 from medtrain.training.factory import attach_handlers, build_trainer
 from medtrain.training.fine_tuning import start_from
 from medtrain.training.gradients import Learner
@@ -118,11 +118,12 @@ def build_engines(config: Config) -> Iterator[Engines]:
 
 @contextmanager
 def open_run(config: Config, world: World) -> Iterator[Engines]:
-    dataset = open_dataset_together(config, world)
-    folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config, dataset))).absolute()
-    config = at_moment(config, world.on_main(datetime.now))
-    with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
-        yield engines
+    with using_cache(config.data):
+        dataset = open_dataset_together(config, world)
+        folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config, dataset))).absolute()
+        config = at_moment(config, world.on_main(datetime.now))
+        with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
+            yield engines
 
 
 @contextmanager

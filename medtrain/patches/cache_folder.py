@@ -1,0 +1,209 @@
+"""The cache folder: where it is, which dataset each entry belongs to, and freeing what no job is using.
+
+Each dataset has a record in `datasets/`, with its path and lists of its entries. A job holds a shared lock on it.
+Clearing holds the gate alone, and a job passes the gate to lock a record or to list entries. So an entry cannot be
+taken into use between the moment when it is found unused and its removal.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from medtrain.config.schema import DataConfig
+from medtrain.errors import UserError
+from medtrain.files import clear_abandoned
+
+ELSEWHERE = "Set data.cache_dir or MEDTRAIN_CACHE to another folder."
+_RECORDS, _GATE, _LOCK, _SOURCE = "datasets", ".gate", "lock", "source"
+_HEX = "[0-9a-f]"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One dataset's files in the cache, or files that are of no one dataset."""
+
+    name: str
+    files: dict[Path, int]
+    """With their sizes in bytes."""
+    last_used: float
+    is_in_use: bool = False
+    source: Path | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+
+def cache_location(chosen: str | None) -> Path:
+    chosen = chosen or os.environ.get("MEDTRAIN_CACHE")
+    default = user_cache_path("medtrain")
+    try:
+        return Path(chosen or default).expanduser().resolve()
+    except RuntimeError as error:
+        raise UserError(f"Cannot find the cache folder {chosen or default}: {error} {ELSEWHERE}") from None
+
+
+def cache_root(config: DataConfig) -> Path:
+    """The cache folder, created if need be."""
+    root = cache_location(config.cache_dir)
+    if config.root is not None and root.is_relative_to(Path(config.root).resolve()):
+        raise UserError(f"The cache folder {root} is inside the dataset, which medtrain never writes to. {ELSEWHERE}")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create the cache folder {root}: {error.strerror}. {ELSEWHERE}") from None
+    if not os.access(root, os.W_OK | os.X_OK):
+        raise UserError(f"The cache folder {root} is not writable. {ELSEWHERE}")
+    return root
+
+
+@contextmanager
+def in_use(root: Path, dataset: Path) -> Iterator[None]:
+    """Keep `clear` from the dataset's files. The system drops the lock when its holder dies, however it dies."""
+    with ExitStack() as stack:
+        # Without locks or a record the job still runs, and rebuilds any entry that it misses.
+        with suppress(OSError), _locked(root / _GATE, fcntl.LOCK_SH):
+            lock = _record_of(root, dataset) / _LOCK
+            stack.enter_context(_locked(lock, fcntl.LOCK_SH))
+            stack.callback(_mark_used, lock)
+            _mark_used(lock)
+        yield
+
+
+def list_entries(root: Path, dataset: Path, entries: Iterable[Path]) -> None:
+    """Note that `entries` are the dataset's. Their names come from content alone, so they do not tell."""
+    names = "\n".join(sorted(entry.name for entry in entries)).encode()
+    with suppress(OSError), ExitStack() as stack:  # A job does not fail for the sake of this list.
+        with suppress(OSError):
+            stack.enter_context(_locked(root / _GATE, fcntl.LOCK_SH))
+        _write_once(_record_of(root, dataset) / f"{_digest(names)}.entries", names)
+
+
+def usage(root: Path) -> list[Usage]:
+    """Each dataset, and then the rest. Files that medtrain did not write are never among them."""
+    entries = {path.name: path for path in root.glob(f"cases/{_HEX * 2}/{_HEX * 32}.case")}
+    sources = [Path(os.fsdecode(path.read_bytes())) for path in root.glob(f"{_RECORDS}/{_HEX * 32}/{_SOURCE}")]
+    sources += root.glob(f"synthetic/*-{_HEX * 12}/")
+    datasets = [_dataset_usage(root, source, entries) for source in set(sources)]
+    datasets.sort(key=lambda dataset: (-dataset.size, dataset.name))
+    listed = {path for dataset in datasets for path in dataset.files}
+    others = [
+        _loose("Cases of no recorded dataset", _with_receipts(set(entries.values()) - listed)),
+        _loose("Results of dataset checks", root.glob(f"checks/{_HEX * 64}.memo")),
+    ]
+    return [each for each in datasets + others if each.files or each.is_in_use]
+
+
+def clear(root: Path, is_wanted: Callable[[Usage], bool]) -> tuple[int, list[Usage]]:
+    """Remove the files of each wanted `Usage`. Returns the bytes freed, and those that a running job kept."""
+    with _locked(root / _GATE, fcntl.LOCK_EX):
+        found = usage(root)
+        removed = [each for each in found if is_wanted(each) and not each.is_in_use]
+        # Two copies of a dataset share their entries.
+        kept = {path for each in found if each not in removed for path in each.files}
+        files = {path: size for each in removed for path, size in each.files.items() if path not in kept}
+        for path in files:
+            path.unlink(missing_ok=True)
+        for source in filter(None, (each.source for each in removed)):
+            shutil.rmtree(_record_path(root, source), ignore_errors=True)
+            if _is_generated(root, source):
+                shutil.rmtree(source, ignore_errors=True)
+        # The folders stay, since a job may be about to write into one.
+        for folder in [*root.glob(f"cases/{_HEX * 2}/"), root / "checks"]:
+            clear_abandoned(folder)
+    return sum(files.values()), [each for each in found if is_wanted(each) and each.is_in_use]
+
+
+def _dataset_usage(root: Path, source: Path, entries: dict[str, Path]) -> Usage:
+    record = _record_path(root, source)
+    names = {name for listing in record.glob("*.entries") for name in listing.read_text("ascii", "replace").split()}
+    paths = _with_receipts(entries[name] for name in names & entries.keys())
+    name = str(source)
+    if _is_generated(root, source):
+        paths += [path for path in source.rglob("*") if path.is_file()]
+        name = f"synthetic/{source.name}"
+    files = _sizes(paths)
+    return Usage(name, files, _newest([record / _LOCK, *files]), _is_held(record / _LOCK), source)
+
+
+def _loose(name: str, paths: Iterable[Path]) -> Usage:
+    files = _sizes(paths)
+    return Usage(name, files, _newest(files))
+
+
+def _is_generated(root: Path, source: Path) -> bool:
+    return source.parent == root / "synthetic" and source.match(f"*-{_HEX * 12}")
+
+
+def _with_receipts(entries: Iterable[Path]) -> list[Path]:
+    return [path for entry in entries for path in (entry, entry.with_suffix(".verified"))]
+
+
+def _statuses(paths: Iterable[Path]) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            yield path, path.stat()
+
+
+def _sizes(paths: Iterable[Path]) -> dict[Path, int]:
+    return {path: status.st_size for path, status in _statuses(paths)}
+
+
+def _newest(paths: Iterable[Path]) -> float:
+    return max((status.st_mtime for _, status in _statuses(paths)), default=0.0)
+
+
+def _record_path(root: Path, dataset: Path) -> Path:
+    return root / _RECORDS / _digest(os.fsencode(dataset))
+
+
+def _record_of(root: Path, dataset: Path) -> Path:
+    source = dataset.resolve()
+    record = _record_path(root, source)
+    record.mkdir(parents=True, exist_ok=True)
+    _write_once(record / _SOURCE, os.fsencode(source))
+    return record
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _write_once(path: Path, content: bytes) -> None:
+    """Jobs that meet here write the same bytes, and the next job completes a file that a kill has cut short."""
+    if not path.exists() or path.read_bytes() != content:
+        path.write_bytes(content)
+
+
+def _mark_used(lock: Path) -> None:
+    with suppress(OSError):
+        lock.touch()
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with _locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+    except FileNotFoundError:
+        return False
+    except OSError:  # It is held, or this user cannot tell.
+        return True
+
+
+@contextmanager
+def _locked(path: Path, operation: int) -> Iterator[None]:
+    # NFS grants an exclusive lock only on a file that is open for writing. Another user's file may only be read.
+    access = os.O_RDWR if operation & fcntl.LOCK_EX else os.O_RDONLY
+    descriptor = os.open(path, access | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
