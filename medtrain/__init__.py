@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medtrain.config.compose import load_config
     from medtrain.config.schema import Config
-    from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
+    from medtrain.errors import Interrupted, MedtrainError, PredictionWarning, RunFailed, UserError
     from medtrain.handlers.metrics import VoxelAccuracy
     from medtrain.inference.predict import predict
+    from medtrain.inference.predictor import Prediction, Predictor
     from medtrain.nn.losses import DiceCrossEntropy
     from medtrain.nn.muon import Muon
     from medtrain.nn.objectives import Consistency, Supervised
@@ -28,6 +29,7 @@ _EXPORTS = {
     "config.schema": ["Config"],
     "training.run": ["train", "build_engines", "Engines"],
     "inference.predict": ["predict"],
+    "inference.predictor": ["Predictor", "Prediction"],
     "nn.losses": ["DiceCrossEntropy"],
     "nn.objectives": ["Supervised", "Consistency"],
     "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay", "Unscheduled"],
@@ -35,7 +37,7 @@ _EXPORTS = {
     "nn.muon": ["Muon"],
     "handlers.metrics": ["VoxelAccuracy"],
     "patches.augment": ["Augment"],
-    "errors": ["MedtrainError", "UserError", "RunFailed", "Interrupted"],
+    "errors": ["MedtrainError", "UserError", "RunFailed", "Interrupted", "PredictionWarning"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOME)

@@ -31,6 +31,10 @@ class Interrupted(MedtrainError):
         return str(self.args[0])
 
 
+class PredictionWarning(UserWarning):
+    """A reason to doubt a mask that a `Predictor` has made."""
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `wrong`, and lists them all if they are few."""
     names = sorted(choices)

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from medtrain.config.schema import DataConfig, LaunchConfig
 from medtrain.errors import UserError
@@ -18,6 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a scan, a folder, a pattern or a manifest; or data.KEY=VALUE, in place of the run's",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one mask per scan")
+    parser.add_argument(
+        "--ensemble",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="a further run with the same labels to average with; may be repeated",
+    )
     parser.add_argument(
         "--format",
         choices=("nifti", "nrrd", "seg", "rtstruct"),
@@ -62,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [word for word in arguments.inputs if word not in settings]
     if not inputs:
         raise UserError("No scan is given. Name the folder that the settings describe.")
-    arguments.inputs = inputs
-    predict(**vars(arguments), settings=settings, _fresh_process=True)
+    options: dict[str, Any] = dict(vars(arguments), inputs=inputs)
+    options["run"] = [arguments.run, *options.pop("ensemble")]
+    predict(**options, settings=settings, _fresh_process=True)
     return 0

@@ -1,7 +1,7 @@
 """From a run folder to an export folder, which appears whole or not at all."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from medtrain import console
@@ -10,6 +10,7 @@ from medtrain.export.bundle import bundle_files
 from medtrain.export.onnx_model import onnx_files
 from medtrain.files import atomic_write, clear_abandoned, folder_locked, partial_path, writing_out
 from medtrain.inference.trained import missing_folds, open_runs
+from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.text import counted, some
 
@@ -23,12 +24,23 @@ def export(
     with writing_out(out):
         _require_vacant(out)
     runs = open_runs(run if fold is None else _fold_folder(run, fold), weights, trust_code)
+    _require_one_grid(run, [each.plan for each in runs])
     if fold is None and (warning := missing_folds(run)):
         console.warn(warning)
     files = _FILES_OF[format](runs)
     with writing_out(out):
         _write_folder(out.resolve(), files)
     console.say(f"Exported {counted(len(runs), 'network')} to {out}.")
+
+
+def _require_one_grid(folder: Path, plans: Sequence[Plan]) -> None:
+    """An export describes one input and one output."""
+    for name in ("output_names", "activation", "spacing", "crop", "slice_axis"):
+        if any(getattr(plan, name) != getattr(plans[0], name) for plan in plans):
+            raise UserError(
+                f"The folds in {folder} differ in their plans' {name}, so they cannot be exported as one model. "
+                "Export one of them with --fold."
+            )
 
 
 def _fold_folder(run: Path, fold: int) -> Path:

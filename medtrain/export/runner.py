@@ -17,7 +17,7 @@ from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import MedtrainError
 from medtrain.files import is_sound_archive
 from medtrain.imaging.volumes import ReadOptions
-from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures
+from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures, rows_for_review
 from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
 from medtrain.nn.cpu_kernels import use_cpu_kernels
@@ -92,9 +92,9 @@ class CaseRunner:
             table.withdraw({case.name for case in self._cases})
             outcomes = [self._predictor.predict(case) for case in self._cases]
             for outcome in outcomes:
-                if outcome.warnings:
-                    print(f"warning: {outcome.name}: {' '.join(outcome.warnings)}", file=sys.stderr)
-            table.add(outcome.review for outcome in outcomes)
+                if outcome.findings.warnings:
+                    print(f"warning: {outcome.name}: {' '.join(outcome.findings.warnings)}", file=sys.stderr)
+            table.add(rows_for_review(outcomes))
             written = sum(outcome.error is None for outcome in outcomes)
             print(f"Wrote {counted(written, 'mask')} to {self._outputs.folder}.")
             raise_failures(outcomes)

@@ -39,7 +39,10 @@ def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
     missing = [str(path) for path in paths if not os.path.lexists(path)]
     if missing and len(paths) > 1:
         raise UserError(f"Missing channel: there is no {' and no '.join(missing)}. Each case needs all {len(paths)}.")
-    files = [open_volume(path, options) for path in paths]
+    return stack_channels([open_volume(path, options) for path in paths])
+
+
+def stack_channels(files: Sequence[VolumeFormat]) -> Volume:
     grid = own_grid(files[0].geometry)
     grids = [grid, *(_matching_grid(file, grid) for file in files[1:])]
     stored = [file.read_stored() for file in files]

@@ -1,6 +1,5 @@
 """Segment files with a trained run, on any number of ranks."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +16,13 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.imaging.formats.registry import RESULT_EXTENSIONS
 from medtrain.imaging.volumes import ReadOptions
-from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures
+from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures, rows_for_review
+from medtrain.inference.options import PathLike, as_paths, check_model_options, require_one_of, require_within
 from medtrain.inference.review import ReviewTable
-from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.sharing import Sharing
-from medtrain.inference.trained import TrainedRun, missing_folds, open_runs
-from medtrain.nn.precision import inference_dtype, numerics
+from medtrain.inference.trained import TrainedRun, model_warnings, open_ensemble
+from medtrain.nn.precision import numerics
 from medtrain.text import counted
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -34,19 +31,18 @@ class _Job:
     cases: Sequence[Case]
     outputs: Outputs
     reading: ReadOptions
-    overlap: float
-    window_batch: int
+    overlap: float | None
+    window_batch: int | None
     mirror: bool
     skip_existing: bool
-    ensemble_warning: str | None
-    input_warnings: Sequence[str]
+    warnings: Sequence[str]
 
     def review_table(self) -> ReviewTable:
         return ReviewTable(self.outputs.folder, self.runs[0].plan.labels.structures)
 
 
 def predict(
-    run: PathLike,
+    run: PathLike | Iterable[PathLike],
     inputs: PathLike | Iterable[PathLike],
     out: PathLike,
     *,
@@ -70,55 +66,39 @@ def predict(
 ) -> dict[str, Path]:
     """Write `out/<case>.nii.gz` for each scan in `inputs` and `out/review.csv`, and return the masks by case.
 
-    The options are those of `medtrain predict`, and `settings` are its `data.KEY=VALUE` arguments. A scan that fails
-    does not stop the rest: they are all tried, and then one error names every failure.
+    Several runs are an ensemble. The options are those of `medtrain predict`, and `settings` are its `data.KEY=VALUE`
+    arguments. A scan that fails does not stop the rest: they are all tried, and then one error names every failure.
     """
-    _require_within("overlap", overlap, 0, 0.9)
-    counts = {"window-batch": window_batch, "max-voxels": max_voxels, "nproc": nproc, "threads": threads}
-    for name, count in counts.items():
-        _require_within(name, count, 1, None)
-    _require_one_of("format", format, list(RESULT_EXTENSIONS))
-    _require_one_of("weights", weights, ("final", "best"))
-    _require_one_of("affine", affine, ("qform", "sform"))
-    _require_one_of("device", device, ("auto", "cpu", "cuda"))
+    check_model_options(weights, overlap, window_batch, affine, max_voxels)
+    require_within("nproc", nproc, 1)
+    require_within("threads", threads, 1)
+    require_one_of("format", format, list(RESULT_EXTENSIONS))
+    require_one_of("device", device, ("auto", "cpu", "cuda"))
     try:
         seconds(stall_timeout)
     except ValueError as error:
         raise UserError(f"--stall-timeout is not allowed: {error}") from None
 
-    runs = open_runs(Path(run), weights, trust_code)
-    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    folders = as_paths(run)
+    runs = open_ensemble(folders, weights, trust_code)
     plan, data, passed_over = runs[0].plan, data_description(runs[0].config.data, settings), list[str]()
-    cases = find_inputs([Path(path) for path in paths], plan.in_channels, plan.channel_names, data, passed_over)
+    cases = find_inputs(as_paths(inputs), plan.in_channels, plan.channel_names, data, passed_over)
     outputs = Outputs(Path(out).absolute(), largest_component, probabilities, format=format)
     outputs.refuse_to_overwrite(cases)
-    trained_with = runs[0].config
     job = _Job(
         runs,
         cases,
         outputs,
         ReadOptions(affine or data.affine, max_voxels, data.resample),
-        trained_with.validation.overlap if overlap is None else overlap,
-        window_batch or trained_with.validation.window_batch,
+        overlap,
+        window_batch,
         mirror,
         skip_existing,
-        missing_folds(Path(run)),
-        passed_over,
+        [*passed_over, *model_warnings(folders, runs, mirror)],
     )
     launching = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
     launch(partial(_predict_on_rank, job), launching, _fresh_process)
     return {case.name: outputs.mask(case) for case in cases}
-
-
-def _require_within(option: str, value: float | None, least: float, most: float | None) -> None:
-    if value is not None and not (value >= least and (most is None or value <= most)):
-        wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise UserError(f"--{option} is {value}. Give a number {wanted}.")
-
-
-def _require_one_of(option: str, value: str | None, choices: Sequence[str]) -> None:
-    if value is not None and value not in choices:
-        raise UserError(f"--{option} is '{value}'. Give one of: {', '.join(choices)}.")
 
 
 def _predict_on_rank(job: _Job, world: World) -> None:
@@ -126,17 +106,9 @@ def _predict_on_rank(job: _Job, world: World) -> None:
     cases, unreviewed = world.on_main(partial(_prepare, job))
 
     def predictor(sharing: Sharing | None) -> CasePredictor:
+        map_batches = sharing.map_batches if sharing else None
         segmenters = [
-            Segmenter(
-                network,
-                run.plan,
-                world.device,
-                job.overlap,
-                job.window_batch,
-                job.mirror,
-                inference_dtype(run.config.trainer.precision, world.device),
-                sharing.map_batches if sharing else None,
-            )
+            run.segmenter(network, world.device, job.overlap, job.window_batch, job.mirror, map_batches)
             for run, network in zip(job.runs, networks, strict=True)
         ]
         return CasePredictor(segmenters, job.reading, job.outputs, sharing)
@@ -166,13 +138,9 @@ def _prepare(job: _Job) -> tuple[list[Case], list[Case]]:
     """
     job.outputs.make_folders()
     if len(job.runs) > 1:
-        console.say(f"Averaging {len(job.runs)} folds.")
-    for warning in job.input_warnings:
+        console.say(f"Averaging {len(job.runs)} networks.")
+    for warning in job.warnings:
         console.warn(warning)
-    if job.ensemble_warning:
-        console.warn(job.ensemble_warning)
-    if job.mirror and not any(run.plan.mirror_axes for run in job.runs):
-        console.warn("--mirror changes nothing, because the run was trained without mirroring.")
     skipped = {case.name for case in job.cases if job.skip_existing and job.outputs.is_finished(case)}
     table = job.review_table()
     table.withdraw({case.name for case in job.cases} - skipped)
@@ -184,11 +152,12 @@ def _prepare(job: _Job) -> tuple[list[Case], list[Case]]:
 
 def _report(job: _Job, predicted: Sequence[Outcome], reviewed: Sequence[Outcome]) -> None:
     table = job.review_table()
-    warnings = table.measured() | {outcome.name: " ".join(outcome.warnings) for outcome in (*predicted, *reviewed)}
+    outcomes = [*predicted, *reviewed]
+    warnings = table.measured() | {outcome.name: " ".join(outcome.findings.warnings) for outcome in outcomes}
     doubtful = [case.name for case in job.cases if warnings.get(case.name)]
     for name in doubtful:
         console.warn(f"{name}: {warnings[name]}")
-    table.add(outcome.review for outcome in (*predicted, *reviewed))
+    table.add(rows_for_review(outcomes))
 
     written = sum(outcome.error is None for outcome in predicted)
     message = f"Wrote {counted(written, 'mask')} to {job.outputs.folder}"

@@ -17,10 +17,9 @@ Cells = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Review:
+class Findings:
     """What there is to say of one case."""
 
-    case: str
     warnings: tuple[str, ...] = ()
     millilitres: Mapping[str, float] = field(default_factory=dict)
     """By label; empty if there is no mask to measure."""
@@ -51,12 +50,12 @@ class ReviewTable:
         if self.path.exists():
             self._update(set(map(_as_written, cases)), {})
 
-    def add(self, reviews: Iterable[Review]) -> None:
-        self._update((), {_as_written(review.case): self._cells(review) for review in reviews})
+    def add(self, findings: Mapping[str, Findings]) -> None:
+        self._update((), {_as_written(case): self._cells(case, each) for case, each in findings.items()})
 
-    def _cells(self, review: Review) -> Cells:
-        volumes = {self._volume_columns[label]: f"{volume:.6g}" for label, volume in review.millilitres.items()}
-        return {"case": as_cell(review.case), "warnings": as_cell(" ".join(review.warnings)), **volumes}
+    def _cells(self, case: str, findings: Findings) -> Cells:
+        volumes = {self._volume_columns[label]: f"{volume:.6g}" for label, volume in findings.millilitres.items()}
+        return {"case": as_cell(case), "warnings": as_cell(" ".join(findings.warnings)), **volumes}
 
     def _update(self, removed: Collection[str], added: Mapping[str, Cells]) -> None:
         # Jobs of an array may share the folder, each with scans of its own.

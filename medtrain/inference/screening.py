@@ -19,12 +19,14 @@ NARROWEST_SHARE_OF_WINDOW = 0.05
 
 
 class Screen:
-    """For one plan, or those of an ensemble. A plan without a profile gets the checks that need none."""
+    """For one plan, or those of an ensemble. If none has a profile, only the checks that need none are made."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plan = plans[0]
-        profiles = [plan.profile for plan in plans if plan.profile]
-        self._profile = merged(profiles) if len(profiles) == len(plans) else None
+        # A profile lists the structures in the order of its own plan.
+        alike = [plan for plan in plans if list(plan.labels.structures) == list(plans[0].labels.structures)]
+        profiles = [plan.profile for plan in alike if plan.profile]
+        self._profile = merged(profiles) if profiles else None
 
     def scan_warnings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[str]:
         """For C×X×Y×Z voxels as they were read."""

@@ -7,7 +7,7 @@ for every class and every voxel. When even one slab of windows is too large, the
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, combinations
+from itertools import chain, combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ import torch
 from medtrain import heartbeat
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import RunFailed, UserError
+from medtrain.imaging.grid import enclosing
 from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
+from medtrain.inference.ensemble import Member, background, leading_plan, mean_probabilities
 from medtrain.inference.windows import Window, blend, cut, shared_voxels, spans, window_size, windows_over
 from medtrain.nn.heads import main_head, mark_main_output
 from medtrain.nn.layout import is_channels_last
@@ -59,7 +61,7 @@ class Segmenter:
 
     def segment(self, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
-        return segment_together([self], [image], mapping)
+        return segment_together([self], [image], [mapping])
 
     def window_size(self, shape: Sequence[int]) -> tuple[int, ...]:
         return window_size(shape, self.plan, self._overlap)
@@ -114,33 +116,42 @@ class Segmenter:
 def segment_together(
     segmenters: Sequence[Segmenter],
     images: Sequence[np.ndarray],
-    mapping: GridMapping,
+    mappings: Sequence[GridMapping],
     probabilities: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The mask from the mean probabilities of segmenters that share a geometry, each given its own image.
+    """The mask from the mean probabilities of segmenters, each given its own image of the scan and its way back.
 
     That mean is also written to `probabilities`, which may be a file mapped into memory.
     """
-    plan, grid = segmenters[0].plan, mapping.shape
-    slab_rows = sum(min(each.window_size(grid)[0], grid[0]) for each in segmenters)
-    slab_values = plan.out_channels * slab_rows * math.prod(grid[1:])
-    strips = math.ceil(slab_values * FLOAT_BYTES / segmenters[0].slab_bytes)
-
-    def mean_probabilities(columns: slice) -> Iterator[torch.Tensor]:
-        streams = [each.probability_rows(image, columns) for each, image in zip(segmenters, images, strict=True)]
-        return _mean_rows(streams)
-
-    mask = np.zeros(mapping.scan_shape, dtype=plan.labels.mask_dtype)
-    if probabilities is not None and mapping.crop_shape != mapping.scan_shape:
-        probabilities[0], probabilities[1:] = plan.activation == "softmax", 0
-    for place, piece in mapping.probabilities_back(mean_probabilities, strips):
-        mask[mapping.crop][place] = _decoded(piece, plan)
-        if probabilities is not None:
-            probabilities[:, *mapping.crop][:, *place] = piece.cpu().numpy()
-        heartbeat.beat()
+    members = [
+        Member(each.plan, mapping, partial(each.probability_rows, image), each.device)
+        for each, image, mapping in zip(segmenters, images, mappings, strict=True)
+    ]
+    plan, box = leading_plan([each.plan for each in segmenters]), enclosing(each.crop for each in mappings)
+    mask = np.zeros(mappings[0].scan_shape, dtype=plan.labels.mask_dtype)
+    if probabilities is not None and mask[box].shape != mask.shape:
+        probabilities[...] = background(plan)
+    for strip in _strips(segmenters, mappings, width=mask[box].shape[1]):
+        rows = slice(0, 0)
+        for piece in mean_probabilities(members, box, strip):
+            rows = slice(rows.stop, rows.stop + piece.shape[1])
+            mask[box][rows, strip] = _decoded(piece, plan)
+            if probabilities is not None:
+                probabilities[:, *box][:, rows, strip] = piece.cpu().numpy()
+            heartbeat.beat()
     rules = most_lenient([each.plan.postprocessing for each in segmenters])
-    remove_stray_parts(mask, plan.labels, rules, mapping.scan_spacing)
+    remove_stray_parts(mask, plan.labels, rules, mappings[0].scan_spacing)
     return mask
+
+
+def _strips(segmenters: Sequence[Segmenter], mappings: Sequence[GridMapping], width: int) -> list[slice]:
+    """As few as leave room for a slab of windows from each segmenter."""
+    slab_values = sum(
+        each.plan.out_channels * min(each.window_size(grid)[0], grid[0]) * math.prod(grid[1:])
+        for each, grid in zip(segmenters, (mapping.shape for mapping in mappings), strict=True)
+    )
+    count = min(math.ceil(slab_values * FLOAT_BYTES / segmenters[0].slab_bytes), width)
+    return [slice(start, stop) for start, stop in pairwise(strip * width // count for strip in range(count + 1))]
 
 
 def _decoded(probabilities: torch.Tensor, plan: Plan) -> np.ndarray:
@@ -153,19 +164,6 @@ def _decoded(probabilities: torch.Tensor, plan: Plan) -> np.ndarray:
 def _softmax(logits: torch.Tensor) -> torch.Tensor:
     """Over the channels of a C×X×Y×Z tensor, without moving channels that are stored last."""
     return logits.softmax(0) if logits.stride(0) > 1 else logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
-
-
-def _mean_rows(streams: Sequence[Iterator[torch.Tensor]]) -> Iterator[torch.Tensor]:
-    """The mean of streams of the same rows, which may come in pieces of different lengths."""
-    pieces: list[Any] = [next(stream) for stream in streams]
-    while pieces[0] is not None:
-        rows = min(piece.shape[1] for piece in pieces)
-        first, *others = (piece[:, :rows] for piece in pieces)
-        yield sum(others, start=first) / len(pieces) if others else first
-        pieces = [
-            piece[:, rows:] if piece.shape[1] > rows else next(stream, None)
-            for piece, stream in zip(pieces, streams, strict=True)
-        ]
 
 
 def _beating(batch: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A finished run folder, read as one that a stranger may have written."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from medtrain.config.schema import Config
 from medtrain.config.settings import check_limits
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format
+from medtrain.inference.segmenter import MapBatches, Segmenter
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import is_out_of_memory
 from medtrain.nn.network import build_network
+from medtrain.nn.precision import inference_dtype
 from medtrain.planning.mirroring import trained_mirror_axes
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
@@ -34,7 +37,6 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("validation", "window_batch"): int,
 }
 _MOST_FOLDS = 10_000
-_SHARED_BY_FOLDS = ("labels", "channel_names", "activation", "spacing", "crop", "slice_axis")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,28 @@ class TrainedRun:
     config: Config
     """The model and the few settings that inference uses. All else is left at its default, unread."""
     weights: Path
+
+    @property
+    def folder(self) -> Path:
+        folder = self.weights.parent
+        return folder.parent if self.weights == RunDir(folder.parent).best else folder
+
+    def segmenter(
+        self,
+        network: torch.nn.Module,
+        device: torch.device,
+        overlap: float | None = None,
+        window_batch: int | None = None,
+        mirror: bool = False,
+        map_batches: MapBatches | None = None,
+    ) -> Segmenter:
+        """For the `network` that `load_network` gave. What is left out is as in the run's validation."""
+        settings = self.config.validation
+        overlap = settings.overlap if overlap is None else overlap
+        dtype = inference_dtype(self.config.trainer.precision, device)
+        return Segmenter(
+            network, self.plan, device, overlap, window_batch or settings.window_batch, mirror, dtype, map_batches
+        )
 
     def load_network(self, device: torch.device) -> torch.nn.Module:
         network = build_network(self.config.model, self.plan, device, self.config.trainer.channels_last)
@@ -69,14 +93,46 @@ def open_runs(folder: Path, weights: str = "final", trust_code: bool = False) ->
         raise UserError(f"There is no run folder {folder}. Give the folder that holds plan.json and model.pt.")
     whole = RunDir(folder.absolute())
     folds = [] if whole.model.exists() else list(whole.folds().values())
-    runs = [_open_run(run, weights, trust_code) for run in folds or [whole]]
-    for name in _SHARED_BY_FOLDS:
-        if any(getattr(run.plan, name) != getattr(runs[0].plan, name) for run in runs):
-            raise UserError(
-                f"The folds in {folder} differ in their plans' {name}, so they cannot be averaged. "
-                f"Predict with one of them, such as {folds[0].path}."
-            )
+    return _require_alike([_open_run(run, weights, trust_code) for run in folds or [whole]])
+
+
+def open_ensemble(folders: Sequence[Path], weights: str, trust_code: bool) -> list[TrainedRun]:
+    """All the runs in several folders."""
+    if not folders:
+        raise UserError("No run is given. Name a run folder, or several for an ensemble.")
+    return _require_alike([run for folder in folders for run in open_runs(folder, weights, trust_code)])
+
+
+def _require_alike(runs: list[TrainedRun]) -> list[TrainedRun]:
+    first = runs[0]
+    for run in runs[1:]:
+        for what, describe in (("labels", _labels_in_words), ("channels", _channels_in_words)):
+            if describe(run.plan) != describe(first.plan):
+                own = [item for item in describe(run.plan) if item not in describe(first.plan)]
+                firsts = [item for item in describe(first.plan) if item not in describe(run.plan)]
+                raise UserError(
+                    f"Runs with different {what} cannot be an ensemble: {first.folder} has {some(firsts) or 'fewer'}, "
+                    f"and {run.folder} has {some(own) or 'fewer'}. Predict with each by itself."
+                )
     return runs
+
+
+def _labels_in_words(plan: Plan) -> list[str]:
+    return sorted(f"{name}={'+'.join(map(str, sorted(values)))}" for name, values in plan.labels.structures.items())
+
+
+def _channels_in_words(plan: Plan) -> list[str]:
+    """The name of a single channel says nothing about how a scan is read."""
+    if plan.in_channels == 1:
+        return ["one channel"]
+    return [f"{name.casefold()} as channel {position}" for position, name in enumerate(plan.channel_names)]
+
+
+def model_warnings(folders: Sequence[Path], runs: Sequence[TrainedRun], mirror: bool) -> list[str]:
+    warnings = list(filter(None, map(missing_folds, folders)))
+    if mirror and not any(run.plan.mirror_axes for run in runs):
+        warnings.append("--mirror changes nothing, because the run was trained without mirroring.")
+    return warnings
 
 
 def missing_folds(folder: Path) -> str | None:

@@ -6,7 +6,6 @@ its `Grid` turns the axes when the file is read, and turns them back when the ma
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -62,19 +61,14 @@ class GridMapping:
     def classes_forward(self, classes: np.ndarray) -> np.ndarray:
         return resize_classes(classes[self.crop], self.shape)
 
-    def probabilities_back(self, rows_of: ProbabilityRows, strips: int = 1) -> Iterator[tuple[Box, torch.Tensor]]:
-        """Probabilities on the scan's grid, in small pieces, each with its place within the `crop`.
+    def probabilities_back(self, rows_of: ProbabilityRows, strip: slice) -> Iterator[torch.Tensor]:
+        """Probabilities on the scan's grid for the columns `strip` of the `crop`, a few rows at a time and in order.
 
-        A value for every class and voxel may not fit in memory, so the volume streams through, in `strips` strips.
+        A value for every class and voxel may not fit in memory, so the volume streams through.
         """
         x, y, z = (Interpolation.between(*edges) for edges in zip(self.shape, self.crop_shape, strict=True))
-        width = self.crop_shape[1]
-        strips = min(strips, width)
-        for start, stop in pairwise(strip * width // strips for strip in range(strips + 1)):
-            strip = slice(start, stop)
-            columns = y.inputs_of(strip)
-            for rows, piece in _resized_rows(rows_of(columns), x, y.part(strip, columns.start), z):
-                yield (rows, strip, slice(None)), piece
+        columns = y.inputs_of(strip)
+        return _resized_rows(rows_of(columns), x, y.part(strip, columns.start), z)
 
 
 def rows_in_a_piece(values_per_row: int) -> int:
@@ -83,7 +77,7 @@ def rows_in_a_piece(values_per_row: int) -> int:
 
 def _resized_rows(
     pieces: Iterable[torch.Tensor], x: Interpolation, y: Interpolation, z: Interpolation
-) -> Iterator[tuple[slice, torch.Tensor]]:
+) -> Iterator[torch.Tensor]:
     """Resize a stream of rows, and give each new row as soon as both of its neighbours have come."""
     arrived = done = 0
     previous_row = None
@@ -97,7 +91,7 @@ def _resized_rows(
             rows = slice(start, min(start + at_once, ready))
             inputs = x.inputs_of(rows)
             needed = piece[:, inputs.start - first : inputs.stop - first]
-            yield rows, _resized(needed, (x.part(rows, inputs.start), y, z))
+            yield _resized(needed, (x.part(rows, inputs.start), y, z))
         done, previous_row = ready, piece[:, -1:]
 
 

@@ -142,6 +142,14 @@ class Plan:
         return ("background", *(name_of[value] for value in self.labels.values[1:]))
 
     @property
+    def outputs_of_structures(self) -> dict[str, list[int]]:
+        """The outputs whose probabilities add up to that of each structure."""
+        structures, values = self.labels.structures, self.labels.values
+        if self.activation == "sigmoid":
+            return {name: [output] for output, name in enumerate(structures)}
+        return {name: sorted({values.index(value) for value in own}) for name, own in structures.items()}
+
+    @property
     def schedule_steps(self) -> int:
         """The steps that the learning-rate schedule is laid out over. A budget stretches it as the clock demands."""
         return self.pace[0][1] if self.pace else self.max_steps

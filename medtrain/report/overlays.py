@@ -11,9 +11,7 @@ from medtrain.datasets.references import read_reference
 from medtrain.errors import MedtrainError, UserError
 from medtrain.imaging.preview import Slice, three_planes
 from medtrain.imaging.volumes import ReadOptions, read_image
-from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import TrainedRun, open_runs
-from medtrain.nn.precision import inference_dtype
 from medtrain.planning.grid_mapping import GridMapping
 from medtrain.planning.preprocess import preprocess
 from medtrain.report.studies import CaseScores, Run, Study
@@ -95,8 +93,4 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
 
 def _segment(trained: TrainedRun, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    settings = trained.config.validation
-    network = trained.load_network(device)
-    dtype = inference_dtype(trained.config.trainer.precision, device)
-    segmenter = Segmenter(network, trained.plan, device, settings.overlap, settings.window_batch, autocast_dtype=dtype)
-    return segmenter.segment(image, mapping)
+    return trained.segmenter(trained.load_network(device), device).segment(image, mapping)

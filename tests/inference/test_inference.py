@@ -44,7 +44,7 @@ class Calling(torch.nn.Module):
 def probabilities(network, plan, image, shape=None, **options):
     kept = np.empty((plan.out_channels, *(shape or image.shape[1:])), np.float32)
     segment_together(
-        [Segmenter(network, plan, "cpu", **options)], [image], resizing(kept.shape[1:], image.shape[1:]), kept
+        [Segmenter(network, plan, "cpu", **options)], [image], [resizing(kept.shape[1:], image.shape[1:])], kept
     )
     return kept
 
@@ -86,7 +86,7 @@ def test_streamed_equals_whole(grid, shape, classes, piece_bytes, strips, window
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grid_mapping, "PIECE_BYTES", piece_bytes)
         streamed = np.empty(expected.shape, np.float32)
-        mask = segment_together([segmenter], [image], resizing(shape, grid), streamed)
+        mask = segment_together([segmenter], [image], [resizing(shape, grid)], streamed)
     np.testing.assert_allclose(streamed, expected, atol=1e-5)
     np.testing.assert_array_equal(mask, np.array(plan.labels.values)[streamed.argmax(0)])
 
@@ -156,7 +156,7 @@ def test_an_ensemble_averages_probabilities():
     segment_together(
         [Segmenter(each, small_plan(), "cpu") for each in networks],
         [image] * 3,
-        resizing(shape, image.shape[1:]),
+        [resizing(shape, image.shape[1:])] * 3,
         found,
     )
     expected = np.mean([probabilities(each, small_plan(), image, shape) for each in networks], axis=0)
@@ -218,8 +218,32 @@ def test_members_of_an_ensemble_may_have_different_windows():
     plans = [small_plan(), small_plan(patch_size=(12, 8, 8)), small_plan(window_voxels=10**6)]
     found = np.empty((3, 21, 9, 10), np.float32)
     members = [Segmenter(network, plan, "cpu") for plan in plans]
-    segment_together(members, [image] * 3, resizing((21, 9, 10), (21, 9, 10)), found)
+    segment_together(members, [image] * 3, [resizing((21, 9, 10), (21, 9, 10))] * 3, found)
     np.testing.assert_allclose(found, np.mean([probabilities(network, plan, image) for plan in plans], 0), atol=1e-6)
+
+
+@pytest.mark.parametrize("slab_bytes", [2**30, 2000])
+def test_members_may_differ_in_spacing_crop_and_activation(slab_bytes):
+    scan = np.pad(5 + noise((9, 7, 8)), [(0, 0), (2, 3), (9, 1), (1, 2)])
+    backwards = LabelSet({"label 850": (850,), "label 205": (205,)}, (850, 205))
+    plans = [
+        small_plan(crop=True, spacing=(1.4, 0.8, 1.0)),
+        small_plan(patch_size=(8, 8, 1), slice_axis=2, activation="sigmoid"),
+        small_plan(crop=True, spacing=(2.0, 2.0, 2.0), activation="sigmoid", labels=backwards),
+    ]
+    members = [Segmenter(convolution(plan.out_channels, seed=seed), plan, "cpu") for seed, plan in enumerate(plans)]
+
+    def of(*chosen):
+        chosen[0].slab_bytes = slab_bytes
+        images, mappings = zip(*(preprocess(scan, (1, 1, 1), each.plan) for each in chosen), strict=True)
+        kept = np.full((min(each.plan.out_channels for each in chosen), *scan.shape[1:]), np.nan, np.float32)
+        segment_together(chosen, images, mappings, kept)
+        return kept
+
+    softmax, sigmoid, reordered = map(of, members)
+    np.testing.assert_allclose(of(*members), (softmax[1:] + sigmoid + reordered[::-1]) / 3, atol=1e-5)
+    uncropped = Segmenter(convolution(3, seed=5), small_plan(), "cpu")
+    np.testing.assert_allclose(of(members[0], uncropped), (softmax + of(uncropped)) / 2, atol=1e-5)
 
 
 @pytest.mark.parametrize(("air", "border"), [(0, 0), (-1000, 0), (-1000, -1000), (3, 0)])
@@ -231,7 +255,7 @@ def test_a_blank_border_changes_nothing_and_is_background(air, border):
     for voxels in (scan, np.pad(scan, [(0, 0), *margins], constant_values=border)):
         image, mapping = preprocess(voxels, (1, 1, 1), plan)
         kept = np.full((3, *voxels.shape[1:]), np.nan, np.float32)
-        results.append((segment_together([Segmenter(convolution(3), plan, "cpu")], [image], mapping, kept), kept))
+        results.append((segment_together([Segmenter(convolution(3), plan, "cpu")], [image], [mapping], kept), kept))
     (tight, _), (padded, padded_probabilities) = results
     assert tight.any()
     np.testing.assert_array_equal(padded, np.pad(tight, margins))

@@ -247,9 +247,23 @@ def test_folds_are_averaged_each_with_its_own_normalisation(tmp_path, scans):
         found.append(voxels(tmp_path / "out/probabilities/a.nii.gz"))
     np.testing.assert_allclose(found[2], (found[0] + found[1]) / 2, atol=1e-6)
 
-    write_run(tmp_path / "cv/fold-2", replace(PLAN, spacing=(1.0, 1.0, 1.0)))
-    with pytest.raises(UserError, match="differ in their plans' spacing"):
-        predict(tmp_path / "cv", scans, tmp_path / "out")
+    finer = write_run(tmp_path / "finer", replace(PLAN, spacing=(1.0, 1.0, 1.0), channel_names=("T2",)), seed=2)
+    for runs in ([finer], [tmp_path / "cv", "--ensemble", finer]):
+        words = ["predict", *runs, scans / "a.nii.gz", "--out", tmp_path / "out", "--probabilities"]
+        assert cli.run(list(map(str, words))) == 0
+        found.append(voxels(tmp_path / "out/probabilities/a.nii.gz"))
+    np.testing.assert_allclose(found[4], (found[0] + found[1] + found[3]) / 3, atol=1e-6)
+
+
+def test_runs_with_other_labels_or_channels_are_no_ensemble(tmp_path, run, scans, out):
+    swapped = LabelSet({"label 205": (850,), "label 850": (205,)}, (850, 205))
+    with pytest.raises(UserError, match=r"different labels .*run has label 205=205, .*other has label 205=850"):
+        predict([run, write_run(tmp_path / "other", replace(PLAN, labels=swapped))], scans, out)
+    plans = [
+        replace(PLAN, channel_names=names, normalization=PLAN.normalization * 2) for names in (("A", "B"), ("B", "A"))
+    ]
+    with pytest.raises(UserError, match=r"different channels .*0 has a as channel 0"):
+        predict([write_run(tmp_path / str(number), plan) for number, plan in enumerate(plans)], scans, out)
 
 
 def test_two_ranks_write_the_same_files_and_survive_a_bad_one(run, scans, tmp_path):

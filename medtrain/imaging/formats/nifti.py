@@ -33,11 +33,14 @@ class Nifti(VolumeFormat, ResultFormat):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         self._files = pair_files(path)
-        self._header = header = _read_header(self._files[0])
+        self._take_header(_read_header(self._files[0]))
+
+    def _take_header(self, header: nib.Nifti1Header) -> None:
+        self._header = header
         self._dtype = self._checked_dtype()
         shape, self.channels = self.checked_shape(self._sizes())
         unit = _MILLIMETRES.get(int(header["xyzt_units"]) & 7)
-        self.geometry = Geometry(path, shape, self._chosen_transform(options.affine), unit, native=header)
+        self.geometry = Geometry(self.path, shape, self._chosen_transform(self.options.affine), unit, native=header)
         slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
         is_scaled = math.isfinite(slope) and slope != 0
         self.slope = slope if is_scaled else 1.0
@@ -67,6 +70,14 @@ class Nifti(VolumeFormat, ResultFormat):
             packed.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
             for channel in voxels if voxels.ndim == 4 else [voxels]:
                 write_array(packed, grid.to_stored(channel), header.get_data_dtype())
+
+    @staticmethod
+    def image(voxels: np.ndarray, grid: Grid) -> nib.Nifti1Image:
+        """What nibabel would load from the file that `write` makes."""
+        header = _header_for(voxels, grid)
+        stored = grid.to_stored(np.moveaxis(voxels, 0, -1) if voxels.ndim == 4 else voxels)
+        kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
+        return kind(np.ascontiguousarray(stored).reshape(header.get_data_shape()), header.get_best_affine(), header)
 
     def _checked_dtype(self) -> np.dtype:
         try:

@@ -1,0 +1,82 @@
+"""One scan, from its voxels to its mask and what there is to say of it. No file is read or written here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from medtrain.errors import UserError
+from medtrain.imaging.postprocess import largest_component
+from medtrain.imaging.volumes import Grid, Volume
+from medtrain.inference.ensemble import leading_plan
+from medtrain.inference.review import Findings
+from medtrain.inference.screening import Screen
+from medtrain.inference.segmenter import Segmenter, segment_together
+from medtrain.memory import usable_bytes
+from medtrain.planning.grid_mapping import GridMapping
+from medtrain.planning.limits import oversize
+from medtrain.planning.plan import Plan
+from medtrain.planning.preprocess import preprocess
+from medtrain.screening.measures import structures_of_mask
+from medtrain.text import counted, some
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedScan:
+    grid: Grid
+    warnings: tuple[str, ...]
+    images: list[np.ndarray]
+    """One per segmenter, until they have been segmented."""
+    mappings: list[GridMapping]
+
+
+class ScanPredictor:
+    """The steps are apart so that a caller can let go of the scan's voxels once they are prepared."""
+
+    def __init__(self, segmenters: Sequence[Segmenter], max_voxels: int, largest_component: bool) -> None:
+        self._segmenters = segmenters
+        self._max_voxels = max_voxels
+        self._largest_component = largest_component
+        self._plans = [segmenter.plan for segmenter in segmenters]
+        self.plan = leading_plan(self._plans)
+        self._screen = Screen(self._plans)
+
+    def scan_warnings(self, scan: Volume) -> tuple[str, ...]:
+        plan = self.plan
+        if len(scan.voxels) != plan.in_channels:
+            raise UserError(
+                f"{scan.grid.source} has {counted(len(scan.voxels), 'channel')}, and the network takes "
+                f"{plan.in_channels} ({some(plan.channel_names)}). Give one file per channel, named <case>_0000, "
+                "<case>_0001 and so on, or one volume with the channels along its fourth axis."
+            )
+        return (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
+
+    def prepare(self, scan: Volume) -> PreparedScan:
+        grid, warnings = scan.grid, self.scan_warnings(scan)
+        mappings = [GridMapping.of(scan.voxels, grid.spacing, plan) for plan in self._plans]
+        for plan, mapping in zip(self._plans, mappings, strict=True):
+            if cause := oversize(mapping.shape, plan, self._max_voxels, "--max-voxels", usable_bytes()):
+                raise UserError(f"{grid.source} has {grid}, which {cause}")
+        treatments = [_treatment(plan, mapping) for plan, mapping in zip(self._plans, mappings, strict=True)]
+        images: list[np.ndarray] = []
+        for plan, treatment in zip(self._plans, treatments, strict=True):
+            first = treatments.index(treatment)
+            images.append(images[first] if first < len(images) else preprocess(scan.voxels, grid.spacing, plan)[0])
+        return PreparedScan(grid, warnings, images, mappings)
+
+    def segment(self, scan: PreparedScan, probabilities: np.ndarray | None = None) -> np.ndarray:
+        """The mask in RAS order. `probabilities` is room for those of the `plan`'s outputs."""
+        mask = segment_together(self._segmenters, scan.images, scan.mappings, probabilities)
+        scan.images.clear()
+        return largest_component(mask, self.plan.labels) if self._largest_component else mask
+
+    def findings(self, mask: np.ndarray, grid: Grid, scan_warnings: Sequence[str]) -> Findings:
+        labels = self._plans[0].labels
+        structures = structures_of_mask(mask, grid.spacing, labels)
+        millilitres = {name: each.millilitres for name, each in zip(labels.structures, structures, strict=True)}
+        return Findings((*scan_warnings, *self._screen.mask_warnings(structures)), millilitres)
+
+
+def _treatment(plan: Plan, mapping: GridMapping) -> tuple[object, ...]:
+    """Members that agree in this share one image of the scan."""
+    return mapping, plan.normalization, plan.antialias
