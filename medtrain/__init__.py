@@ -46,6 +46,8 @@ __all__ = list(_HOME)
 def __getattr__(name: str) -> Any:
     if name not in _HOME:
         raise AttributeError(f"module 'medtrain' has no attribute '{name}'")
+    if _HOME[name] != "errors":
+        import_module("medtrain.platforms").require_supported_system()
     return getattr(import_module(f"medtrain.{_HOME[name]}"), name)
 
 

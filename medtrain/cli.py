@@ -13,9 +13,8 @@ from typing import NoReturn
 
 from medtrain import __version__, console
 from medtrain.config.catalog import overview
-from medtrain.distributed.signals import STOP_SIGNALS
 from medtrain.errors import Interrupted, MedtrainError, UserError, suggest
-from medtrain.memory import is_out_of_memory, out_of_memory_message
+from medtrain.platforms import require_supported_system
 
 COMMANDS = {
     "train": "Train a network, or resume a run.",
@@ -33,8 +32,11 @@ COMMANDS = {
 
 def main(own_modules_first: bool = False) -> NoReturn:
     """Run the command line as a whole process. `python -m` lets the current folder's modules hide installed ones."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda received, _: _exit_now(128 + received))
+    if sys.platform != "win32":  # There it only gives help, or says that it cannot run.
+        from medtrain.distributed.signals import STOP_SIGNALS
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda received, _: _exit_now(128 + received))
     # torch's C++ warnings repeat on every rank, and would bury a job's first cause under connection errors.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Idle OpenMP threads spin for long by default. On shared cores, that starves the thread that they wait for.
@@ -56,6 +58,8 @@ def run(argv: Sequence[str], own_modules_first: bool = False) -> int:
         console.report_error(str(error))
         return error.exit_code
     except Exception as error:
+        from medtrain.memory import is_out_of_memory, out_of_memory_message
+
         console.report_error(out_of_memory_message(error) if is_out_of_memory(error) else traceback.format_exc())
         return 1
 
@@ -69,6 +73,7 @@ def _dispatch(argv: Sequence[str], own_modules_first: bool) -> int:
     name = argv[0]
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
+    require_supported_system()
     command = importlib.import_module(f"medtrain.commands.{name}")
     parser = argparse.ArgumentParser(
         prog=f"medtrain {name}", description=COMMANDS[name], formatter_class=argparse.RawDescriptionHelpFormatter
@@ -78,9 +83,12 @@ def _dispatch(argv: Sequence[str], own_modules_first: bool) -> int:
     # Only a command that builds the user's own components may import from here, which can be a stranger's run folder.
     wants_own_modules = "overrides" in arguments or getattr(arguments, "trust_code", False)
     if not wants_own_modules:
+        from medtrain.distributed.placement import environment_with
+
         # Spawned ranks would import from here before they are given this process's path.
-        os.environ.setdefault("PYTHONSAFEPATH", "1")
-    elif str(Path.cwd()) not in sys.path:
+        with environment_with({"PYTHONSAFEPATH": "1"}):
+            return int(command.run(arguments))
+    if str(Path.cwd()) not in sys.path:
         sys.path.insert(0 if own_modules_first else len(sys.path), str(Path.cwd()))
     return int(command.run(arguments))
 

@@ -21,6 +21,7 @@ from medtrain.distributed.spawn import spawn
 from medtrain.distributed.watchdog import Watchdog
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.platforms import why_gpu_is_unused
 
 T = TypeVar("T")
 
@@ -100,6 +101,7 @@ def _supervised(
                 # Not from OMP_NUM_THREADS, which torchrun sets and spawn does not: threads change the last bits.
                 # The same on all ranks, or an optimiser that multiplies matrices would let their weights drift apart.
                 torch.set_num_threads(min(world.gather(settings.threads or world.cores)))
+                _warn_of_unused_gpu(settings, device)
                 yield world
                 world.barrier()
         except BaseException as error:
@@ -110,6 +112,12 @@ def _supervised(
         finally:
             torch.set_num_threads(threads_before)
     world.close()
+
+
+def _warn_of_unused_gpu(settings: LaunchConfig, device: torch.device) -> None:
+    is_fallback = settings.device == "auto" and device.type == "cpu"
+    if is_fallback and (reason := why_gpu_is_unused(torch.backends.cuda.is_built())):
+        console.warn(f"{reason}, so this job runs on the CPU. If you mean that, set launch.device or --device to cpu.")
 
 
 def device_type(settings: LaunchConfig) -> str:
