@@ -6,8 +6,11 @@ import fcntl
 import io
 import json
 import os
+import re
 import secrets
 import shutil
+import socket
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,40 +23,84 @@ from medtrain.errors import UserError
 PARTIAL_SUFFIX = ".partial"
 MOST_TEXT_BYTES = 2**26
 DEEPEST_NESTING = 32
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+"""What `flock` fails with on a file system that lacks it, such as Lustre without the mount option."""
+_ABANDONED_AFTER_SECONDS = 3600
+_WRITER_IN_NAME = re.compile(r"\.@([0-9a-f]{8})\.[0-9a-f]{8}\.partial$")
 _EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is complete and on disk."""
-    partial = partial_path(path)
+def atomic_write(path: Path, replace: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is complete and on disk.
+
+    Without `replace`, a file that is there by then stays. On NFS, replacing it would break other hosts' open handles.
+    """
+    partial, stream = _locked_partial(path)
     try:
-        with partial.open("wb") as stream:
-            _lock(stream.fileno())
+        with stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-            partial.replace(path)
+            if replace:
+                partial.replace(path)
+            else:
+                _publish_unless_there(partial, path)
     finally:
         with suppress(OSError):  # It is gone already, or is left to `clear_abandoned`.
             partial.unlink()
     _sync_folder(path.parent)
 
 
+def _locked_partial(path: Path) -> tuple[Path, IO[bytes]]:
+    while True:
+        partial = partial_path(path)
+        stream = partial.open("wb")
+        _lock(stream.fileno())
+        # Until it was locked, another command could take it for abandoned.
+        if partial.exists():
+            return partial, stream
+        stream.close()
+
+
+def _publish_unless_there(partial: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(partial)
+    except OSError:  # It is there, or this file system has no hard links.
+        if not path.exists():
+            partial.replace(path)
+
+
 def partial_path(path: Path) -> Path:
     """Where to build `path`. Whoever does so keeps it locked, which tells it from what a killed command has left."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    return path.with_name(f".{path.name}.@{_host_tag()}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+
+
+def _host_tag() -> str:
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
 
 def clear_abandoned(folder: Path) -> None:
     """Remove the unfinished files and folders of killed commands, and spare those of running ones."""
     for partial in folder.glob(f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
-        with suppress(OSError), _opened(partial) as descriptor:  # It is in use, gone, or someone else's.
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with suppress(OSError), _opened(partial) as descriptor:  # It is gone, or someone else's.
+            if not _is_abandoned(partial, descriptor):
+                continue
             if partial.is_dir():
                 shutil.rmtree(partial)
             else:
                 partial.unlink()
+
+
+def _is_abandoned(partial: Path, descriptor: int) -> bool:
+    """A free lock proves it only on the writer's host, because NFS and Lustre can be mounted with local locks."""
+    is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in NO_LOCKS and is_old
+    writer = _WRITER_IN_NAME.search(partial.name)
+    return is_old or writer is None or writer[1] == _host_tag()
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from medtrain.datasets.splits import choose_splits, has_split, leaks
 from medtrain.datasets.statistics import CheckedCase, FaultyCase
 from medtrain.datasets.statistics_cache import cached_check
 from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
+from medtrain.datasets.work_order import in_own_order
+from medtrain.files import clear_abandoned
 from medtrain.imaging.labels import Combination, LabelSet
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.text import counted, some
@@ -83,10 +85,13 @@ def check_dataset(
 def _check_cases(
     cases: Mapping[str, Case], options: ReadOptions, ignore: int | None, memos: Path, threads: int
 ) -> dict[str, CheckedCase | FaultyCase]:
+    clear_abandoned(memos)
     pool = ThreadPoolExecutor(max(1, min(threads, _MOST_THREADS)))
     try:
-        results = pool.map(lambda case: cached_check(case, options, ignore, memos), cases.values())
-        return dict(zip(cases, console.track(results, "Checking cases", len(cases)), strict=True))
+        names = in_own_order(cases)
+        results = pool.map(lambda name: cached_check(cases[name], options, ignore, memos), names)
+        by_name = dict(zip(names, console.track(results, "Checking cases", len(cases)), strict=True))
+        return {name: by_name[name] for name in cases}
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset.
 

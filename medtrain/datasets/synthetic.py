@@ -10,13 +10,13 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-from filelock import FileLock
 from scipy import ndimage
 
 from medtrain import console
 from medtrain.config.schema import SyntheticConfig
 from medtrain.errors import UserError
 from medtrain.files import PARTIAL_SUFFIX, atomic_write, write_json
+from medtrain.locks import locked
 
 GENERATOR_VERSION = 1
 """Part of the cache key: raise it with any change to what is generated."""
@@ -40,7 +40,7 @@ def ensure_dataset(cache_dir: Path, config: SyntheticConfig) -> Path:
     staging = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with locked(folder.with_name(f".{folder.name}.lock")):
             if not _is_complete(folder, config):
                 for remains in (staging, folder):
                     shutil.rmtree(remains, ignore_errors=True)

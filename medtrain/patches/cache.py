@@ -1,8 +1,9 @@
 """Each case is preprocessed once, into a file named after its source's bytes and the settings, so none is stale.
 
-There are no locks. Entries appear whole, and jobs that build the same one write the same bytes.
+No job waits for another. Entries appear whole, jobs that build the same one write the same bytes, and the first stays.
 """
 
+import errno
 import hashlib
 import json
 from collections.abc import Iterable
@@ -16,7 +17,9 @@ from medtrain import console
 from medtrain.datasets.dataset import Dataset
 from medtrain.datasets.references import read_reference
 from medtrain.datasets.sources import as_checked
+from medtrain.datasets.work_order import in_own_order
 from medtrain.errors import RunFailed, UserError
+from medtrain.files import clear_abandoned
 from medtrain.imaging.resampling import class_boxes
 from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
@@ -32,6 +35,8 @@ OPEN_CASES = 32
 """Each holds a file descriptor and page tables. Mapping one again takes a tenth of a millisecond."""
 _MOST_THREADS = 8
 """Each thread holds a whole case in memory."""
+_CLEARED = (errno.ENOENT, errno.ESTALE)
+"""The cache was cleared during the run, on this host or on another."""
 
 _mapped = lru_cache(maxsize=OPEN_CASES)(map_entry)
 
@@ -59,9 +64,11 @@ class CaseCache:
         """Build every entry that is missing or damaged."""
         list_entries(self._root, self._source, self._entries.values())
         one_name_per_entry = {self._entries[name]: name for name in names}
+        for folder in {entry.parent for entry in one_name_per_entry}:
+            clear_abandoned(folder)
         pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         try:
-            jobs = [pool.submit(self._ensure, name) for name in one_name_per_entry.values()]
+            jobs = [pool.submit(self._ensure, name) for name in in_own_order(one_name_per_entry.values())]
             for job in console.track(as_completed(jobs), "Preprocessing", len(jobs)):
                 job.result()
         finally:
@@ -74,12 +81,17 @@ class CaseCache:
     def open(self, name: str) -> CachedCase:
         try:
             return _mapped(self._entries[name])
-        except FileNotFoundError:  # the cache was cleared during the run
+        except OSError as error:
+            if error.errno not in _CLEARED:
+                raise
             self._ensure(name)
             return _mapped(self._entries[name])
 
     def _ensure(self, name: str) -> None:
-        if is_intact(self._entries[name]):
+        entry = self._entries[name]
+        # In this order, an entry that another job adds meanwhile is never taken for a damaged one.
+        was_there = entry.exists()
+        if is_intact(entry):
             return
         try:
             # The entry is named after the bytes that were checked, so no others may get into it.
@@ -90,11 +102,10 @@ class CaseCache:
                 f"There is not enough memory to resample case {name} to {by(self._plan.spacing)} mm. "
                 "Check the voxel size in its header, or raise data.spacing."
             ) from None
-        # Replacing an entry that another job has just built and mapped would pull it from under that job on NFS.
-        if is_intact(self._entries[name]):
+        if is_intact(entry):  # Another job was quicker.
             return
         try:
-            write_entry(self._entries[name], case)
+            write_entry(entry, case, replace=was_there)
         except OSError as error:
             raise UserError(f"Cannot write to the cache {self._root}: {error.strerror}. {ELSEWHERE}") from None
 

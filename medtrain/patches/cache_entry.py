@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medtrain.files import PARTIAL_SUFFIX, atomic_write
+from medtrain.files import atomic_write
 from medtrain.planning.grid_mapping import GridMapping
 
 FORMAT = 3
@@ -33,7 +33,7 @@ class CachedCase:
     mapping: GridMapping
 
 
-def write_entry(path: Path, case: CachedCase) -> None:
+def write_entry(path: Path, case: CachedCase, replace: bool) -> None:
     positions = np.concatenate([np.empty((0, 3), np.int32), *case.foreground.values()], dtype=np.int32)
     arrays = [np.ascontiguousarray(array) for array in (case.image, case.label, positions)]
     header = json.dumps(
@@ -56,15 +56,8 @@ def write_entry(path: Path, case: CachedCase) -> None:
         checksum = zlib.crc32(part, checksum)
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with atomic_write(path) as stream:
-            stream.writelines([_CHECKSUM.pack(checksum), *parts])
-    except FileNotFoundError:
-        if not path.exists():  # otherwise another job finished the same entry first, and cleared this attempt away
-            raise
-    for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
-        with suppress(OSError):
-            abandoned.unlink()
+    with atomic_write(path, replace) as stream:
+        stream.writelines([_CHECKSUM.pack(checksum), *parts])
 
 
 def map_entry(path: Path) -> CachedCase:

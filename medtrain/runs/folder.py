@@ -11,11 +11,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from medtrain import console
 from medtrain.errors import RunFailed, UserError
 from medtrain.files import PARTIAL_SUFFIX, read_json, require_format, write_json
+from medtrain.locks import locked
 
 SUMMARY_FORMAT = 1
 # The ranks of a job that was just killed may need a moment to go.
@@ -95,12 +96,12 @@ class RunDir:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for this job. The system drops the lock when its holder dies, however it dies."""
+        """Hold the folder for this job. The lock ends with its holder, however that dies."""
         with ExitStack() as stack:
             try:
                 self._refuse_foreign_files()
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS))
+                stack.enter_context(locked(self.path / ".lock", _LOCK_WAIT_SECONDS))
             except Timeout:
                 raise UserError(f"Another job is using {self.path}. Let it end, or choose another run.dir.") from None
             except OSError as error:

@@ -173,10 +173,24 @@ def fill_until_killed(dataset, root):
     filled(dataset, root)
 
 
-def fill_in_step(dataset, root, barrier):
-    """Both jobs have each entry half written at the same moment."""
-    os.fsync = lambda file: stat.S_ISREG(os.fstat(file).st_mode) and barrier.wait(20)
-    cache = filled(dataset, root, threads=1)
+def fill_in_step(dataset, root, barrier, counter):
+    """Both jobs have the first entry half written at the same moment, and then work through the rest side by side."""
+    cache, fsync = CaseCache(dataset, PLAN, root, ReadOptions()), os.fsync
+    os.fsync = lambda file: stat.S_ISREG(os.fstat(file).st_mode) and barrier.wait(120)
+    cache.fill(["case0"], threads=1)
+    mapped = cache._entries["case0"].stat().st_ino
+    barrier.wait(120)
+    assert cache._entries["case0"].stat().st_ino == mapped
+
+    def count_slowly(file):
+        if stat.S_ISREG(os.fstat(file).st_mode):
+            with counter.get_lock():
+                counter.value += 1
+            time.sleep(0.05)
+        fsync(file)
+
+    os.fsync = count_slowly
+    cache.fill(dataset.cases, threads=1)
     assert all(np.isfinite(cache.open(name).image).all() for name in dataset.cases)
 
 
@@ -184,18 +198,21 @@ def exit_codes(*jobs):
     for job in jobs:
         job.start()
     for job in jobs:
-        job.join(60)
+        job.join(240)
     return [job.exitcode for job in jobs]
 
 
-def test_kills_and_concurrent_jobs_leave_only_whole_entries(dataset, tmp_path):
+def test_jobs_share_the_work_and_kills_leave_only_whole_entries(tmp_path):
+    dataset = write_dataset(tmp_path / "data", 40)
     root, context = tmp_path / "cache", multiprocessing.get_context("spawn")
     assert exit_codes(context.Process(target=fill_until_killed, args=(dataset, root), daemon=True)) == [-signal.SIGKILL]
     assert list(root.rglob("*.partial"))
     assert not entries(root)
 
-    arguments = (dataset, root, context.Barrier(2))
+    writes = context.Value("i")
+    arguments = (dataset, root, context.Barrier(2), writes)
     assert exit_codes(*(context.Process(target=fill_in_step, args=arguments, daemon=True) for _ in range(2))) == [0, 0]
+    assert 39 <= writes.value < 60  # In one order, both would write all 39.
     filled(dataset, tmp_path / "undisturbed")
     assert entries(root) == entries(tmp_path / "undisturbed")
     assert not list(root.rglob("*.partial"))

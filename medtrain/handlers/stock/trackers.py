@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from ignite.handlers import WandBLogger
 from monai.engines import SupervisedTrainer
 from monai.handlers import MLFlowHandler
@@ -20,6 +19,7 @@ from medtrain.config.schema import LoggingConfig
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.handlers.events import RunEvents
+from medtrain.locks import locked
 from medtrain.runs.folder import RunDir
 
 _PROJECT = "medtrain"
@@ -32,7 +32,7 @@ class _MLflow(MLFlowHandler):
         # Where `mlflow ui` looks. MONAI's handler lets MLFLOW_TRACKING_URI go before it.
         store = Path("mlflow.db").absolute()
         # Folds that start together would each create the tables.
-        with FileLock(f"{store}.lock"):
+        with locked(Path(f"{store}.lock")):
             experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
             super().__init__(f"sqlite:///{store}", experiment_name=experiment)
             self._set_experiment()
