@@ -133,11 +133,11 @@ class Jobs:
             job.kill()
 
 
-def wait_until(condition, describe=lambda: "it never happened", deadline=DEADLINE):
+def wait_until(condition, describe=lambda: "it never happened", deadline=DEADLINE, pause=0.02):
     give_up = time.monotonic() + deadline
     while not condition():
         assert time.monotonic() < give_up, describe()
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def free_port():

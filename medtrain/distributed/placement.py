@@ -30,10 +30,27 @@ def placement_from(environment: Mapping[str, str]) -> Placement | None:
         return Placement("torchrun", rank, int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", rank)))
     # A batch script sees SLURM_NTASKS and SLURM_PROCID too, but only a task of srun sees the size of its step.
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
-    # With `srun --pty`, only the first task runs what is typed.
-    if tasks > 1 and "SLURM_PTY_PORT" not in environment:
+    if tasks > 1 and not _has_inherited_its_step(environment):
         return Placement("srun", int(environment["SLURM_PROCID"]), tasks, int(environment["SLURM_LOCALID"]))
     return None
+
+
+def _has_inherited_its_step(environment: Mapping[str, str]) -> bool:
+    """Whether this was typed in the shell of `srun --pty`, or is in a batch script that was submitted from there.
+
+    Both run once, but see all the variables of that shell's step. Those of an `srun` that is typed there look the
+    same, so only the input that SLURM gave the task tells them apart: a terminal, a file, or a pipe from `srun`.
+    """
+    if "SLURM_PTY_PORT" not in environment or environment["SLURM_PROCID"] != "0":
+        return False
+    task = environment.get("SLURM_TASK_PID")
+    try:
+        source = str(Path(f"/proc/{task}/fd/0").readlink())
+    except OSError:  # A container hides the task.
+        return os.isatty(0)
+    if source.startswith("/dev/pts/"):
+        return task != str(os.getpid())  # `srun --pty medtrain` starts no shell, and runs every task.
+    return not source.startswith("pipe:")
 
 
 def meeting_point(placement: Placement, environment: Mapping[str, str]) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from medtrain.config.compose import load_config, resolve, to_yaml
-from medtrain.errors import Interrupted, UserError
+from medtrain.errors import Interrupted, RunFailed, UserError
 from medtrain.study.folder import StudyDir, require_one_process
 from medtrain.study.sweep_arguments import sample_jobs, sort_arguments
 from medtrain.study.sweep_jobs import SweepJob, SweepStopped, forget_jobs, tabulate_jobs
@@ -65,3 +65,8 @@ def _as_messages() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException) as error:
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise UserError(f"Hydra cannot set up this sweep. {str(error).strip()}{cause}") from None
+    except RuntimeError as error:
+        # By name, because submitit is optional. Its errors hold what sbatch said, or the end of a job's log.
+        if not type(error).__module__.startswith("submitit."):
+            raise
+        raise RunFailed(f"submitit could not run a job of this sweep. {str(error).strip()}") from None

@@ -1,48 +1,30 @@
-"""Two hosts: network namespaces of this test's own, joined by a veth pair, each with its own name and cache."""
+"""torchrun on two hosts, each with a cache of its own."""
 
-import secrets
-import subprocess
 import sys
 
 import pytest
 from jobs import assert_same_bits, component, history, summary
+from namespaces import two_hosts
 
 pytestmark = pytest.mark.cluster
 
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
 SETTINGS = ["trainer.max_steps=40", "checkpoint.every_steps=5", "launch.threads=1", "launch.stall_timeout=20s"]
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, timeout=60)
-
-
 @pytest.fixture
-def hosts():
-    names = [f"medtrain-{secrets.token_hex(3)}" for _ in ADDRESSES]
-    try:
-        for name in names:
-            ip("netns", "add", name)
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], timeout=60)
+def hosts(tmp_path):
+    with two_hosts(tmp_path) as started:
+        yield started
 
 
 def start(jobs, hosts, *overrides):
     started = []
-    for index, name in enumerate(hosts):
-        enter = ["ip", "netns", "exec", name, "unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', name]
+    for index, host in enumerate(hosts):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={index}"]
-        meeting = [f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
+        meeting = [f"--master-addr={hosts[0].address}", "--master-port=29500"]
         train = ["-m", "medtrain", "train", "+config=smoke", "launch.device=cpu", "run.dir=run", *SETTINGS, *overrides]
-        environment = {"GLOO_SOCKET_IFNAME": "wire", "MEDTRAIN_CACHE": str(jobs.folder / f"cache-{index}")}
-        started.append(jobs.start(*enter, *torchrun, *meeting, *train, launcher="exec", environment=environment))
+        environment = {"MEDTRAIN_CACHE": str(jobs.folder / f"cache-{index}")}
+        started.append(jobs.start(*host.command(*torchrun, *meeting, *train), launcher="exec", environment=environment))
     return started
 
 
@@ -52,12 +34,12 @@ def test_a_cut_link_and_a_killed_host_end_both_sides_and_the_run_resumes(jobs, h
 
     sides = start(jobs, hosts, *pace)
     sides[0].wait_for((run / "checkpoints" / "step-00000005.pt").exists)
-    ip("-n", hosts[1], "link", "set", "wire", "down")
+    hosts[1].set_link("down")
     for side, other in zip(sides, (1, 0), strict=True):
         assert f"rank {other} " in side.wait(1).output.partition("medtrain: ")[2]
         side.assert_all_gone()
     assert summary(run)["status"] == "failed"
-    ip("-n", hosts[1], "link", "set", "wire", "up")
+    hosts[1].set_link("up")
 
     for victim, step in [(1, 15), (0, 25)]:
         sides = start(jobs, hosts, *pace)

@@ -1,6 +1,8 @@
 """Spawn, torchrun and a user's own process group."""
 
 import ipaddress
+import os
+import subprocess
 import sys
 import textwrap
 
@@ -138,11 +140,24 @@ def test_slurm_environments():
     assert placement_from(batch_script) is None
     step = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
     assert placement_from(batch_script | step) == (task := Placement("srun", rank=5, size=8, local_rank=1))
-    assert placement_from(batch_script | step | {"SLURM_PTY_PORT": "1"}) is None
+    assert placement_from(batch_script | step | {"SLURM_PTY_PORT": "1"}) == task
     torchrun = {"RANK": "6", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}
     assert placement_from(batch_script | step | torchrun) == Placement("torchrun", rank=6, size=16, local_rank=2)
     for nodes, first in [("gpu[03-06,09],cpu1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1,3]n[07-08]", "r1n07")]:
         assert meeting_point(task, batch_script | step | {"SLURM_STEP_NODELIST": nodes})[0] == first
+
+
+def test_only_an_srun_makes_ranks_of_what_is_started_from_an_interactive_step():
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "1"}
+    keyboard, terminal = os.openpty()
+    shell, batch_script, srun = terminal, subprocess.DEVNULL, subprocess.PIPE
+    for task_input, expected in [(shell, None), (batch_script, None), (srun, Placement("srun", size=2))]:
+        with subprocess.Popen(["sleep", "60"], stdin=task_input) as task:
+            found = placement_from(step | {"SLURM_TASK_PID": str(task.pid)})
+            task.kill()
+        assert found == expected
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_a_task_that_sees_only_its_own_gpu_uses_it():
