@@ -31,6 +31,16 @@ PATIENCE_AFTER_CTRL_C = 15.0
 CLEAN_UP_SECONDS = 15.0
 
 
+class _Signalled(BaseException):
+    """On its way to becoming `Interrupted`. An `except Exception` would take that for a fault of what it guards, and
+    call a sound checkpoint damaged.
+    """
+
+    def as_error(self) -> Interrupted:
+        (number,) = self.args
+        return Interrupted(f"Stopped by {signal_name(number)}.", number)
+
+
 class Watchdog:
     """Two threads beside the main one.
 
@@ -66,12 +76,14 @@ class Watchdog:
         threading.Thread(target=self._keep_exchanging, name="medtrain-messenger", daemon=True).start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._stopped.set()
         self._signals.wake()
         self._judge.join()
         faulthandler.cancel_dump_traceback_later()
         self._signals.__exit__()
+        if isinstance(error, _Signalled):
+            raise error.as_error() from None
 
     @property
     def stop_signal(self) -> int:
@@ -84,13 +96,16 @@ class Watchdog:
 
     def _interrupt_main_thread(self, number: int) -> None:
         if not self._saves_on_signal and self._place.size == 1:
-            raise Interrupted(f"Stopped by {signal_name(number)}.", number)
+            raise _Signalled(number)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Tell the job of an error in this block before anything around it is cleaned up, which may block."""
         try:
-            yield
+            try:
+                yield
+            except _Signalled as signalled:
+                raise signalled.as_error() from None
         except BaseException as error:
             # The judge does the work, because a signal handler can raise in this thread at any moment, as
             # torch's does for a dead loader worker.

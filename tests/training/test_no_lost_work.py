@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from jobs import component, summary
 from phantoms import write_phantoms
 
@@ -125,3 +126,17 @@ def test_running_out_of_memory_names_the_settings(tmp_path, capsys):
     assert cli.run(["train", "+config=smoke", f"run.dir={tmp_path}", "launch.device=cpu", *greedy]) != 0
     message = capsys.readouterr().err
     assert "data.patch_size" in message and "Traceback" not in message
+
+
+def test_a_signal_while_a_checkpoint_is_read_does_not_make_it_damaged(train, monkeypatch):
+    run = train("checkpoint.every_steps=6")
+    load = torch.load
+
+    def load_through_a_signal(*arguments, **options):
+        monkeypatch.setattr(torch, "load", load)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(torch, "load", load_through_a_signal)
+    with pytest.raises(medtrain.Interrupted, match="SIGTERM"):
+        train("checkpoint.every_steps=6")
+    assert saved_steps(run) == [6, 12]
