@@ -1,8 +1,10 @@
 """A lock between jobs that no kill can leave stuck, on any file system."""
 
+import fcntl
 import os
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
@@ -24,8 +26,25 @@ def locked(path: Path, patience: float | None = None) -> Iterator[None]:
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
-            stack.enter_context(_leased(path.with_name(f"{path.name}.lease"), patience))
+            stack.enter_context(_leased(_lease_of(path), patience))
         yield
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a living job holds the lock. Asking writes nothing."""
+    try:
+        with path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # There is no lock file, or no `flock`.
+        with suppress(OSError):
+            return time.time() - _lease_of(path).stat().st_mtime < LEASE_SECONDS
+    return False
+
+
+def _lease_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lease")
 
 
 @contextmanager

@@ -104,8 +104,8 @@ def test_a_run_folder_can_be_claimed_again_and_again_without_flock(tmp_path, mon
     (tmp_path / ".lock").write_text("4242\nanother-host\n")  # as filelock's own fallback leaves it after a kill
     for _ in range(2):
         with RunDir(tmp_path).claimed():
-            assert (tmp_path / ".lock.lease").exists()
-    assert not (tmp_path / ".lock.lease").exists()
+            assert RunDir(tmp_path).is_claimed()
+        assert not RunDir(tmp_path).is_claimed()
 
 
 def test_without_flock_a_folder_is_kept_by_a_living_job_and_taken_from_a_silent_one(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """The run folder: its files, its lock and its summary."""
 
-import fcntl
 import logging
 import re
 import secrets
@@ -16,7 +15,7 @@ from filelock import Timeout
 from medtrain import console
 from medtrain.errors import RunFailed, UserError
 from medtrain.files import PARTIAL_SUFFIX, read_json, require_format, write_json
-from medtrain.locks import locked
+from medtrain.locks import is_locked, locked
 
 SUMMARY_FORMAT = 1
 # The ranks of a job that was just killed may need a moment to go.
@@ -113,12 +112,7 @@ class RunDir:
 
     def is_claimed(self) -> bool:
         """Whether a job holds the folder. Asking writes nothing, and a job that starts meanwhile waits it out."""
-        try:
-            with (self.path / ".lock").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_locked(self.path / ".lock")
 
     def _refuse_foreign_files(self) -> None:
         # The plan is the first file that a run writes.
