@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay, Unscheduled
     from medtrain.nn.unet import PlannedUNet
     from medtrain.patches.augment import Augment
+    from medtrain.scoring.evaluate import evaluate
     from medtrain.training.run import Engines, build_engines, train
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ _EXPORTS = {
     "training.run": ["train", "build_engines", "Engines"],
     "inference.predict": ["predict"],
     "inference.predictor": ["Predictor", "Prediction"],
+    "scoring.evaluate": ["evaluate"],
     "nn.losses": ["DiceCrossEntropy"],
     "nn.objectives": ["Supervised", "Consistency"],
     "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay", "Unscheduled"],

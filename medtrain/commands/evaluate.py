@@ -1,13 +1,10 @@
 """`medtrain evaluate`: score a folder of masks against a folder of labels."""
 
 import argparse
-import math
-from dataclasses import replace
 from pathlib import Path
 
 from medtrain import console
-from medtrain.config.schema import DataConfig
-from medtrain.errors import UserError
+from medtrain.config.schema import DataConfig, ValidationConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance", type=float, default=1.0, metavar="MM", help="tolerance of surface Dice (default: 1)"
     )
+    parser.add_argument("--lesions", action="store_true", help="also score each lesion, and write lesions.csv")
+    parser.add_argument(
+        "--lesion-iou",
+        type=float,
+        metavar="IOU",
+        help=f"the least overlap of two lesions that match; 0 for any (default: {ValidationConfig.lesion_iou})",
+    )
+    parser.add_argument(
+        "--lesion-min-ml", type=float, metavar="ML", help="the volume below which a lesion does not count (default: 0)"
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="cores to use (default: all)")
     parser.add_argument(
         "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
     )
@@ -49,29 +57,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.fold is not None and arguments.split is None:
-        raise UserError("--fold picks a fold of a split file. Name that file with --split.")
-    if not 0 < arguments.tolerance < math.inf:
-        raise UserError(f"--tolerance is {arguments.tolerance:g}. Give a distance above 0, in mm.")
-
-    from medtrain.config.data_settings import data_description
     from medtrain.scoring.evaluate import evaluate
-    from medtrain.scoring.label_names import run_config
-    from medtrain.scoring.pairing import Selection
     from medtrain.scoring.summary import print_summary
 
-    config = data_description(run_config(arguments.names), arguments.settings)
     summary = evaluate(
         arguments.predictions,
         arguments.labels,
         arguments.out,
+        settings=arguments.settings,
         names=arguments.names,
-        selection=Selection(arguments.split, arguments.fold or 0, arguments.only_predicted),
+        split=arguments.split,
+        fold=arguments.fold,
+        only_predicted=arguments.only_predicted,
         tolerance=arguments.tolerance,
-        config=replace(config, affine=arguments.affine or config.affine, max_voxels=arguments.max_voxels),
+        lesions=arguments.lesions,
+        lesion_iou=arguments.lesion_iou,
+        lesion_min_ml=arguments.lesion_min_ml,
+        affine=arguments.affine,
+        max_voxels=arguments.max_voxels,
+        threads=arguments.threads,
     )
     left_out = len(summary["evaluation"]["left_out"])
     console.say(f"Scored {summary['cases']} of {summary['cases'] + left_out} labelled cases.")
     print_summary(summary)
-    console.say(f"Scores per case: {arguments.out / 'cases.csv'}\nSummary: {arguments.out / 'summary.json'}")
+    console.say(f"Scores per case: {arguments.out / 'cases.csv'}")
+    if arguments.lesions:
+        console.say(f"Scores per lesion: {arguments.out / 'lesions.csv'}")
+    console.say(f"Summary: {arguments.out / 'summary.json'}")
     return 0

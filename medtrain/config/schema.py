@@ -192,6 +192,11 @@ class ValidationConfig:
     overlap: float = setting(0.5, "Overlap of neighbouring windows.", least=0, most=0.9)
     window_batch: int = setting(2, "Windows per network call.", least=1, free=True)
     surface_tolerance: float = setting(1.0, "Tolerance of surface Dice, in mm.", above=0, free=True)
+    lesions: bool = setting(False, "Also score each lesion, in the last validation.", free=True)
+    lesion_iou: float = setting(
+        0.1, "The least intersection over union of two lesions that match.", least=0, most=1, free=True
+    )
+    lesion_min_ml: float = setting(0.0, "The volume below which a lesion does not count.", least=0, free=True)
     patience: int | None = setting(None, "Stop after this many validations with no better mean Dice.", least=1)
     min_delta: float = setting(0.0, "The gain in mean Dice that renews the patience.", least=0)
 

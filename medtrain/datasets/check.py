@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from medtrain.files import clear_abandoned
 from medtrain.imaging.labels import Combination, LabelSet
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.text import counted, some
+from medtrain.threads import map_in_threads
 
 _MOST_THREADS = 8
 """Each thread holds a whole case in memory."""
@@ -86,14 +86,10 @@ def _check_cases(
     cases: Mapping[str, Case], options: ReadOptions, ignore: int | None, memos: Path, threads: int
 ) -> dict[str, CheckedCase | FaultyCase]:
     clear_abandoned(memos)
-    pool = ThreadPoolExecutor(max(1, min(threads, _MOST_THREADS)))
-    try:
-        names = in_own_order(cases)
-        results = pool.map(lambda name: cached_check(cases[name], options, ignore, memos), names)
-        by_name = dict(zip(names, console.track(results, "Checking cases", len(cases)), strict=True))
-        return {name: by_name[name] for name in cases}
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset.
+    names, threads = in_own_order(cases), min(threads, _MOST_THREADS)
+    results = map_in_threads(lambda name: cached_check(cases[name], options, ignore, memos), names, threads)
+    by_name = dict(zip(names, console.track(results, "Checking cases", len(cases)), strict=True))
+    return {name: by_name[name] for name in cases}
 
 
 def _overlaps(results: Mapping[str, CheckedCase | FaultyCase], labels: LabelSet, findings: Findings) -> LabelSet | None:

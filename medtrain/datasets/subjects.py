@@ -79,7 +79,7 @@ def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dic
 
 
 def _patient_of(case: Case) -> str | None:
-    if is_dicom(case.images[0]):
+    if case.images and is_dicom(case.images[0]):
         from medtrain.imaging.formats.dicom.series import only_scan, series_at
 
         with suppress(UserError):  # Reading the scan will say what is wrong with it.

@@ -8,6 +8,7 @@ from ignite.engine import Engine
 from torch import nn
 
 from medtrain import console
+from medtrain.config.schema import ValidationConfig
 from medtrain.distributed.board import Verdict
 from medtrain.distributed.world import World
 from medtrain.handlers.best import KeepBest
@@ -19,8 +20,9 @@ from medtrain.handlers.validate import Validate
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, writing
 from medtrain.runs.weights import checksum, snapshot, write_tensors
+from medtrain.scoring.lesions import LesionRule
 from medtrain.scoring.summary import print_summary, summarize
-from medtrain.scoring.table import write_cases
+from medtrain.scoring.table import write_cases, write_lesions
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,7 +32,7 @@ class Results:
     run: RunDir
     plan: Plan
     identity: Mapping[str, Any]
-    surface_tolerance: float
+    settings: ValidationConfig
     is_extension: bool
     """Whether this command raised the steps of an earlier run, whose final weights are then kept."""
     network: nn.Module
@@ -80,8 +82,12 @@ class Results:
             write_tensors(self.run.model, weights)
             with writing(self.run.cases):
                 write_cases(self.run.cases, result.scores)
+            with writing(self.run.lesions):
+                write_lesions(self.run.lesions, result.scores)
             summary = self._describe("completed") | summarize(result.scores)
-            summary |= {"surface_tolerance_mm": self.surface_tolerance, "metrics": result.metrics}
+            summary |= {"surface_tolerance_mm": self.settings.surface_tolerance, "metrics": result.metrics}
+            if rule := LesionRule.of(self.settings):
+                summary["lesion_rule"] = rule.to_json()
             scored = {score.case for score in result.scores}
             if seen := sum(f"training case {case}" in self.identity["data"] for case in scored):
                 summary["cases_also_trained_on"] = seen
@@ -129,7 +135,8 @@ class Results:
             f"\n{summary['step']} steps in {console.clock(summary['train_seconds'])}, "
             f"{summary['patches_per_second']:.1f} patches/s. Time: {shares}."
         )
-        outputs = {"Weights": run.model, "Scores": run.cases, "Summary": run.summary, "Curves": run.tensorboard}
+        scores = {"Scores": run.cases, "Lesions": run.lesions, "Summary": run.summary}
+        outputs = {"Weights": run.model, **scores, "Curves": run.tensorboard}
         for title, path in outputs.items():
             if path.exists():
                 console.say(f"  {title:<8} {path}")

@@ -9,9 +9,9 @@ from medtrain.files import read_json, require_format
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import SUMMARY_FORMAT, RunDir
 from medtrain.runs.weights import read_weights
-from medtrain.scoring.metrics import Outcome
+from medtrain.scoring.outcome import Outcome
 from medtrain.scoring.summary import MEASURES
-from medtrain.scoring.table import read_cases
+from medtrain.scoring.table import read_cases, with_lesions
 
 _SUMMARY_KEYS = {"cases", "metrics", "seconds", "train_seconds", "patches_per_second", "best", "data_fingerprint"}
 
@@ -28,17 +28,19 @@ def has_description(run: RunDir) -> bool:
 
 
 def has_results(run: RunDir, step: int) -> bool:
-    """Whether the run ended at `step`, and `summary.json`, `cases.csv` and `model.pt` are as it wrote them."""
+    """Whether the run ended at `step`, and its summary, its tables and `model.pt` are as it wrote them."""
     try:
         summary = read_json(run.summary)
         read_weights(run.model)
-        rows = len(read_cases(run.cases))
+        scores = read_cases(run.cases)
+        if any(score.detection for score in scores):
+            with_lesions(scores, run.lesions)
     except UserError:
         return False
     if not isinstance(summary, dict) or "format" not in summary:
         return False
     require_format(summary["format"], SUMMARY_FORMAT, run.summary)
-    return (summary.get("status"), summary.get("step")) == ("completed", step) and _is_whole(summary, rows)
+    return (summary.get("status"), summary.get("step")) == ("completed", step) and _is_whole(summary, len(scores))
 
 
 def _is_whole(summary: dict[str, Any], rows: int) -> bool:

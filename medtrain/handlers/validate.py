@@ -27,9 +27,9 @@ class ValidationResult:
 
 
 class Validate:
-    """Validates at each multiple of `every_steps`, and with surface distances too when the run is over.
+    """Validates at each multiple of `every_steps`, and with surface distances and lesions too when the run is over.
 
-    `score(epoch, surfaces)` runs the evaluator, and returns `None` if a signal cut it short.
+    `score(epoch, is_final)` runs the evaluator, and returns `None` if a signal cut it short.
     """
 
     def __init__(
@@ -63,16 +63,16 @@ class Validate:
         if not self._every_steps or progress.signal or progress.is_over:
             return
         if progress.step % self._every_steps == 0 and self._validated_step < progress.step:
-            self._validate(trainer, surfaces=False)
+            self._validate(trainer, is_final=False)
 
     def _validate_final_weights(self, trainer: SupervisedTrainer) -> None:
         if self._progress.is_over and not self._progress.signal:
-            self.final_result = self._validate(trainer, surfaces=True)
+            self.final_result = self._validate(trainer, is_final=True)
 
-    def _validate(self, trainer: SupervisedTrainer, surfaces: bool) -> ValidationResult | None:
+    def _validate(self, trainer: SupervisedTrainer, is_final: bool) -> ValidationResult | None:
         trainer.fire_event(RunEvents.VALIDATION_DUE)
         with self._stopwatch.measuring("validation"):
-            result = self._score(max(trainer.state.epoch, 1), surfaces)
+            result = self._score(max(trainer.state.epoch, 1), is_final)
         if result and self._validated_step < self._progress.step:
             self._validated_step = self._progress.step
             trainer.state.validation = result

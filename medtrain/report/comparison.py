@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from medtrain.report.studies import CaseScores, Study
-from medtrain.scoring.summary import bootstrap_means, percentile_interval
+from medtrain.scoring.summary import bootstrap_means, number_subjects, percentile_interval
 from medtrain.training.experiment import flatten
 
 
@@ -68,7 +68,11 @@ def compare(baseline: Study, candidate: Study) -> Comparison | None:
     if not pairs or not labels:
         return None
     dice = np.array([[_dice_of(first, labels), _dice_of(second, labels)] for first, second in pairs], dtype=float)
-    differences = _differences(dice, labels)
+    # The same cases have the same subjects, of which one side may know more.
+    subjects = number_subjects(
+        first.by_label[labels[0]].subject or second.by_label[labels[0]].subject for first, second in pairs
+    )
+    differences = _differences(dice, labels, subjects)
     if not differences:
         return None
     return Comparison(baseline, candidate, len(pairs), len(same_name) - len(pairs), differences)
@@ -88,26 +92,25 @@ def _have_same_reference(first: CaseScores, second: CaseScores, labels: Sequence
     )
 
 
-def _differences(dice: np.ndarray, labels: Sequence[str]) -> list[Difference]:
+def _differences(dice: np.ndarray, labels: Sequence[str], subjects: np.ndarray) -> list[Difference]:
     """`dice` is indexed by case, side and label, and is NaN where a label is absent.
 
     This is a difference of means and not a mean of differences, which would drop a false positive that only one side
-    makes. Both sides get the same draw of cases, which is what pairs them.
+    makes. Both sides get the same draw of subjects, which is what pairs them.
     """
-    resampled = bootstrap_means(dice[:, 1]) - bootstrap_means(dice[:, 0])
+    resampled = bootstrap_means(dice[:, 1], subjects) - bootstrap_means(dice[:, 0], subjects)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A mean of no values is NaN, as wanted.
         means = _with_mean(np.nanmean(dice, axis=0))
         per_case = _with_mean(dice)
     gains = per_case[:, 1] - per_case[:, 0]
-    scored_cases = np.count_nonzero(~np.isnan(per_case), axis=0).min(axis=0)
     differences = []
     for column, label in enumerate([None, *labels]):
-        if scored_cases[column]:
+        if scored := min(len(set(subjects[~np.isnan(side)])) for side in per_case[:, :, column].T):
             difference = Difference(
                 label,
                 baseline=float(means[0, column]),
                 candidate=float(means[1, column]),
-                interval=percentile_interval(resampled[:, column], scored_cases[column]),
+                interval=percentile_interval(resampled[:, column], scored),
                 higher=int((gains[:, column] > 0).sum()),
                 lower=int((gains[:, column] < 0).sum()),
             )

@@ -51,6 +51,10 @@ class RunDir:
         return self.path / "cases.csv"
 
     @property
+    def lesions(self) -> Path:
+        return self.path / "lesions.csv"
+
+    @property
     def summary(self) -> Path:
         return self.path / "summary.json"
 
@@ -118,7 +122,8 @@ class RunDir:
         # The plan is the first file that a run writes.
         if self.plan.exists() or self.saved_checkpoints():
             return
-        for path in (self.config, self.split, self.model, self.cases, self.summary, self.best, self.history):
+        results = (self.model, self.cases, self.lesions, self.summary)
+        for path in (self.config, self.split, *results, self.best, self.history):
             if path.exists():
                 raise UserError(
                     f"{self.path} is no run folder, and a run would overwrite its {path.name}. Choose another run.dir."

@@ -77,9 +77,7 @@ def _explain_numbering(prediction: Path, labels: LabelSet, findings: Findings) -
     if labels.overlaps:
         raise UserError(f"The references overlap, so the values in {prediction} cannot be told. {_GIVE_NAMES}")
     numbers = [f"{value} is {name}" for name, value in zip(labels.structures, labels.painted, strict=True)]
-    warning = f"In the predictions, it is assumed that {some(numbers, 20)}. To be sure: {_GIVE_NAMES}"
-    if warning not in findings.warnings:
-        findings.warnings.append(warning)
+    findings.warnings.append(f"In the predictions, it is assumed that {some(numbers, 20)}. To be sure: {_GIVE_NAMES}")
 
 
 def _legend_of_numbers(structures: StructureFormat) -> Legend:

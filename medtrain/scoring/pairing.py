@@ -11,6 +11,7 @@ from medtrain.datasets.layouts.folders import pairing_key
 from medtrain.datasets.layouts.labelled import find_labelled
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.splits import read_splits
+from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
 from medtrain.errors import UserError
 from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key, skipped_images
 from medtrain.text import counted, some
@@ -49,7 +50,7 @@ def pair_cases(
     cases = find_labelled(labels, config, findings)
     if cases is None:
         cases = [Case(case_name(file), (), file) for file in _by_key(labels, "LABELS", findings).values()]
-    references = {name_key(case.name): case for case in cases}
+    references = {name_key(name): case for name, case in _with_subjects(cases, config, findings).items()}
     if not predictions.is_dir() and not labels.is_dir() and len(references) == 1:
         masks = dict.fromkeys(references, predictions)
     masks = _named_like_labels(masks, references)
@@ -78,6 +79,13 @@ def pair_cases(
         left_out=[case.name for key, case in references.items() if key not in names],
         unlabelled=unlabelled,
     )
+
+
+def _with_subjects(cases: list[Case], config: DataConfig, findings: Findings) -> dict[str, Case]:
+    by_name = {case.name: case for case in cases}
+    if config.subjects is not None:
+        by_name = with_subjects(by_name, Path(config.subjects), findings)
+    return with_inferred_subjects(by_name, findings)
 
 
 def _named_like_labels(masks: dict[str, Path], references: dict[str, Case]) -> dict[str, Path]:

@@ -1,13 +1,14 @@
 """A cross-validation's own `cases.csv` and `summary.json`, and the same on the console."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from medtrain import console
 from medtrain.datasets.dataset import Dataset
-from medtrain.runs.folder import writing
+from medtrain.runs.folder import RunDir, writing
 from medtrain.scoring.summary import print_summary, summarize
-from medtrain.scoring.table import read_cases, write_cases
+from medtrain.scoring.table import read_cases, with_lesions, write_cases, write_lesions
 from medtrain.study.fold_plans import Fold
 from medtrain.study.folder import StudyDir
 from medtrain.text import counted, some
@@ -28,6 +29,7 @@ def withdraw_results(folder: StudyDir) -> None:
     with writing(folder.path):
         folder.summary.unlink(missing_ok=True)
         folder.cases.unlink(missing_ok=True)
+        write_lesions(folder.lesions, [])
 
 
 def record_results(
@@ -48,13 +50,29 @@ def record_results(
     }
     with writing(folder.path):
         if ending["status"] == "completed":
-            scores = [score for fold in folds for score in read_cases(folder.fold(fold["fold"]).cases)]
-            scores.sort(key=lambda score: score.case)
-            write_cases(folder.cases, scores)
-            summary |= summarize(scores)
-            summary["surface_tolerance_mm"] = (folder.fold(0).read_summary() or {}).get("surface_tolerance_mm")
+            summary |= _pool_scores(folder, dataset, [folder.fold(fold["fold"]) for fold in folds])
         folder.write_summary(summary)
     return summary
+
+
+def _pool_scores(folder: StudyDir, dataset: Dataset, runs: Sequence[RunDir]) -> dict[str, Any]:
+    """Write the folds' tables as one, and summarise it."""
+    first, *others = [run.read_summary() or {} for run in runs]
+    rule = first.get("lesion_rule")
+    if any(other.get("lesion_rule") != rule for other in others):
+        console.warn("The folds differ in their validation.lesion settings, so their lesion scores are not pooled.")
+        rule = None
+    scores = []
+    for run in runs:
+        own = read_cases(run.cases)
+        scores += with_lesions(own, run.lesions) if rule else [replace(score, detection=None) for score in own]
+    # A fold that an earlier release finished names no subjects.
+    scores = [replace(score, subject=dataset.cases[score.case].subject) for score in scores]
+    scores.sort(key=lambda score: score.case)
+    write_cases(folder.cases, scores)
+    write_lesions(folder.lesions, scores)
+    summary = summarize(scores) | {"surface_tolerance_mm": first.get("surface_tolerance_mm")}
+    return summary | ({"lesion_rule": rule} if rule else {})
 
 
 def show_results(folder: StudyDir, summary: dict[str, Any]) -> None:

@@ -120,7 +120,7 @@ def attach_handlers(
         run=run,
         plan=plan,
         identity=identity,
-        surface_tolerance=config.validation.surface_tolerance,
+        settings=config.validation,
         is_extension=resumed is not None and "extended_from" in resumed,
         network=state.scored_network,
         progress=progress,

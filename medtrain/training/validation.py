@@ -22,11 +22,12 @@ from medtrain.handlers.output import EngineOutput
 from medtrain.handlers.validate import ValidationResult
 from medtrain.handlers.vote import StopsByVote
 from medtrain.imaging.preview import overlay
-from medtrain.imaging.volumes import read_grid
+from medtrain.imaging.volumes import Volume, read_grid
 from medtrain.inference.segmenter import Segmenter
 from medtrain.nn.precision import inference_dtype
 from medtrain.nn.targets import Targets
 from medtrain.patches.seeds import Purpose, generator, seed_globals
+from medtrain.scoring.lesions import LesionRule
 from medtrain.scoring.metrics import Score, score_case
 from medtrain.scoring.summary import mean_dice
 from medtrain.training.experiment import Experiment
@@ -102,12 +103,12 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
     def _structures_in(self, name: str) -> int:
         return len(self._experiment.dataset.stats[name].label_voxels)
 
-    def score(self, epoch: int, surfaces: bool) -> ValidationResult | None:
+    def score(self, epoch: int, is_final: bool) -> ValidationResult | None:
         """Score the network as it is now. `None` on every rank if a signal cut any of them short."""
         self._world.copy_from_main_(list(self.network.buffers()))
         self._case_results = {}
         self._outcome = None
-        self._surfaces = surfaces
+        self._is_final = is_final
         self.network.eval()
         with console.ProgressBar("Validation", len(self._run_here)) as self._bar:
             try:
@@ -141,7 +142,7 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
             label = read_reference(files, experiment.read_options, on=grid)
         mask = self._segmenter.segment(case.image, case.mapping)
         if name in self._scored_here:
-            self._case_results[name] = self._score_case(name, case.image, mask, label.voxels, label.grid.spacing)
+            self._case_results[name] = self._score_case(name, case.image, mask, label)
         self._bar.update(engine.state.iteration)
         engine.state.batch = {"case": [name], "image": case.image[None], "label": label.voxels[None, None]}
         engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
@@ -149,10 +150,9 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return engine.state.output
 
-    def _score_case(
-        self, name: str, image: np.ndarray, mask: np.ndarray, reference: np.ndarray, spacing: Any
-    ) -> _CaseResult:
-        labels, tolerance = self._experiment.plan.labels, self._experiment.config.validation.surface_tolerance
+    def _score_case(self, name: str, image: np.ndarray, mask: np.ndarray, label: Volume) -> _CaseResult:
+        labels, settings = self._experiment.plan.labels, self._experiment.config.validation
+        reference, spacing = label.voxels, label.grid.spacing
         measured = {}
         if self._metrics:
             indices = [torch.from_numpy(labels.to_indices(volume).astype(np.int32)) for volume in (mask, reference)]
@@ -163,8 +163,21 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
                 return pair if unknown is None else (pair[0] * ~unknown[:, outputs], pair[1] * ~unknown[:, outputs])
 
             measured = {key: metric(channels, spacing) for key, metric in self._metrics.items()}
-        undrawn = self._experiment.dataset.cases[name].unknown
-        scores = score_case(name, mask, reference, spacing, labels, self._surfaces, tolerance, undrawn)
+        case = self._experiment.dataset.cases[name]
+        scores = score_case(
+            name,
+            mask,
+            reference,
+            spacing,
+            labels,
+            surfaces=self._is_final,
+            tolerance=settings.surface_tolerance,
+            unknown=case.unknown,
+            subject=case.subject,
+            lesions=LesionRule.of(settings) if self._is_final else None,
+            affine=label.grid.affine,
+            threads=torch.get_num_threads(),
+        )
         return _CaseResult(
             [_with_metrics(score, measured) for score in scores],
             {key: each.mean for key, each in measured.items()},

@@ -8,7 +8,7 @@ from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surf
 from scipy import ndimage
 
 from medtrain.imaging.labels import LabelSet
-from medtrain.scoring import metrics
+from medtrain.scoring import metrics, surfaces
 from medtrain.scoring.metrics import Outcome, score_case
 
 ONE = LabelSet({"organ": (1,)}, (1,))
@@ -25,6 +25,7 @@ def cube(start, stop, value=1):
 @pytest.mark.parametrize("seed", range(4))
 def test_scores_agree_with_monai_on_anisotropic_volumes(seed, monkeypatch):
     monkeypatch.setattr(metrics, "CHUNK_VOXELS", 1000)
+    monkeypatch.setattr(surfaces, "CHUNK_VOXELS", 1000)
     random = np.random.default_rng(seed)
     spacing = random.uniform(0.4, 4.0, 3).tolist()
     field, error = (ndimage.gaussian_filter(random.standard_normal((26, 21, 15)), 2) for _ in range(2))
@@ -42,6 +43,26 @@ def test_scores_agree_with_monai_on_anisotropic_volumes(seed, monkeypatch):
         assert [score.dice, score.hd95_mm, score.surface_dice] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("stray_share", [0.0001, 0.001, 0.003, 0.02])
+def test_distances_to_stray_voxels_are_exact_on_any_number_of_threads(stray_share):
+    random, spacing = np.random.default_rng(0), (0.7, 0.9, 2.5)
+    reference = np.zeros((64, 60, 40), np.uint8)
+    reference[5:20, 8:25, 3:12], reference[40:50, 30:55, 20:40] = 1, 2
+    prediction = np.roll(reference, 1, axis=0)
+    is_stray = random.random(reference.shape) < stray_share
+    prediction[is_stray] = random.integers(1, 3, is_stray.sum())
+    labels = LabelSet({"a": (1,), "b": (2,)}, (1, 2))
+
+    scores = score_case("case", prediction, reference, spacing, labels, tolerance=2.0)
+
+    assert scores == score_case("case", prediction, reference, spacing, labels, tolerance=2.0, threads=3)
+    for value, score in enumerate(scores, start=1):
+        ours, theirs = (mask ^ ndimage.binary_erosion(mask) for mask in (prediction == value, reference == value))
+        distances = [ndimage.distance_transform_edt(~b, spacing)[a] for a, b in ((ours, theirs), (theirs, ours))]
+        assert score.hd95_mm == pytest.approx(max(np.percentile(each, 95) for each in distances), rel=1e-12)
+        assert score.surface_dice == np.mean(np.concatenate(distances) <= 2)
+
+
 @pytest.mark.parametrize(("axis", "distance"), [(0, 1.0), (1, 2.0), (2, 10.0)])
 def test_distances_follow_the_spacing_of_each_axis(axis, distance):
     reference = cube(3, 4)
@@ -52,7 +73,7 @@ def test_distances_follow_the_spacing_of_each_axis(axis, distance):
 
 def test_volumes_are_in_millilitres_and_the_error_is_signed():
     [score] = score_case("case", cube(2, 4), cube(2, 6), (1.0, 2.0, 5.0), ONE)
-    assert score.dice == 2 * 8 / (8 + 64)
+    assert (score.dice, score.precision, score.recall) == (2 * 8 / (8 + 64), 1, 1 / 8)
     assert (score.predicted_ml, score.reference_ml, score.volume_error_ml) == pytest.approx((0.08, 0.64, -0.56))
     assert pickle.loads(pickle.dumps(score)) == score
 

@@ -175,6 +175,8 @@ def test_a_run_folder_and_other_peoples_files_are_not_overwritten(root, files):
         (["--names=masks"], {}, "declares no labels"),
         (["--fold=1"], {}, "--split"),
         (["--tolerance=nan"], {}, "above 0"),
+        (["--lesion-min-ml=1"], {}, "Add --lesions"),
+        (["--lesions", "--lesion-iou=50"], {}, "from 0 to 1"),
     ],
 )
 def test_wrong_arguments_get_a_message(options, paths, message):

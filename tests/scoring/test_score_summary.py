@@ -1,5 +1,6 @@
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,6 +45,16 @@ def test_intervals_resample_whole_cases_in_any_order():
     low, high = summary["intervals"]["dice"]["mean"]
     assert (dices.mean() - low, high - dices.mean()) == pytest.approx((margin, margin), rel=0.1)
     assert summarize(scores[100:] + scores[:100]) == summary
+
+
+def test_more_scans_of_the_same_subjects_do_not_narrow_an_interval():
+    dices = np.random.default_rng(0).uniform(0.5, 1, 20)
+    once = [found(f"p{index:02}", "x", dice) for index, dice in enumerate(dices)]
+    repeated = [replace(score, case=f"{score.case}_{visit}", subject=score.case) for score in once for visit in "abcd"]
+    summary = summarize(repeated)
+    assert (summary["cases"], summary["subjects"]) == (80, 20)
+    assert summary["intervals"]["dice"]["x"] == pytest.approx(summarize(once)["intervals"]["dice"]["x"])
+    assert summarize(repeated[:4])["intervals"]["dice"]["x"] is None
 
 
 def test_a_case_cannot_count_twice():

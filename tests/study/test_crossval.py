@@ -30,6 +30,7 @@ def dataset(tmp_path_factory):
 def crossval(jobs, dataset, name, *overrides, at_once=1, **options):
     root, _ = dataset
     data = [f"data.root={root}", f"data.subjects={root.parent / 'subjects.csv'}", "data.folds=3"]
+    data.append("validation.lesions=true")
     planned = ["data.patch_size=null", "data.normalization=ct", "trainer.max_steps=6", "launch.threads=1"]
     return jobs.train(name, *data, *planned, *overrides, command="crossval", ranks=at_once, **options)
 
@@ -68,6 +69,9 @@ def test_each_case_is_scored_once_by_the_fold_that_never_saw_its_subject(straigh
     dice = [score.dice for score in pooled if score.label == label and score.dice is not None]
     assert stored["dice"][label] == pytest.approx(np.mean(dice))
     assert (stored["status"], stored["step"], stored["cases"], stored["cases_in_no_fold"]) == ("completed", 18, 6, [])
+    assert stored["subjects"] == 3
+    lesions = sum(sum(counts.values()) for counts in stored["lesions"].values())
+    assert len((straight.run / "lesions.csv").read_text().splitlines()) - 1 == lesions > 0
     assert "Step 1/6" not in straight.output
     assert "Step 1/6" in (straight.run / "fold-2" / "logs" / "console.log").read_text()
 
