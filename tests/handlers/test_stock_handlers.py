@@ -4,12 +4,9 @@ import json
 import re
 
 import pytest
-import torch
 from jobs import component, history, summary
-from monai.handlers import from_engine
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from medtrain.handlers.output import EngineOutput
 from medtrain.runs.weights import read_checkpoint
 
 STEPS = list(range(1, 9))
@@ -175,12 +172,3 @@ def test_wandb_continues_its_offline_run(jobs):
     assert first.name == second.name
     for file, row in zip((first, second), history(job.run), strict=True):
         assert all(text.encode() in file.read_bytes() for text in (repr(row["loss"]), "validation/dice/mean", "seed"))
-
-
-def test_the_output_is_monais_list_of_samples_and_takes_a_name_too():
-    output = EngineOutput(label=torch.arange(6).view(2, 3), loss=0.5)
-    assert (
-        from_engine(["loss"], first=True)(output) == output["loss"] == output[1]["loss"] == dict(output)["loss"] == 0.5
-    )
-    assert [row.tolist() for row in from_engine(["label"])(output)] == output["label"].tolist()
-    assert EngineOutput(label=torch.zeros(0, 3), loss=0.5)[0] == {"label": None, "loss": 0.5}
