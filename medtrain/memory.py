@@ -2,11 +2,13 @@
 
 import os
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_TORCH_WORDS = ("can't allocate memory", "out of memory", "std::bad_alloc")
+_TORCH_WORDS = ("can't allocate memory", "out of memory", "std::bad_alloc", "_STATUS_ALLOC_FAILED")
+_ADVICE = "For less memory: "
 
 
 def usable_bytes() -> int:
@@ -29,12 +31,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
+@contextmanager
+def advising_on_memory(advice: str) -> Iterator[None]:
+    """An allocation that fails in this block stays the error that it is, and gets `advice` as a note."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            error.add_note(_ADVICE + advice)
+        raise
+
+
 def out_of_memory_message(error: BaseException) -> str:
     detail = str(error).strip().partition("\n")[0] or type(error).__name__
-    return (
-        "There is not enough memory. In training, lower data.patch_size or trainer.batch_size, or raise "
-        f"trainer.accumulation or data.spacing. The allocation failed with: {detail}"
-    )
+    general = "In training, lower data.patch_size or trainer.batch_size, or raise trainer.accumulation or data.spacing."
+    notes = [note.removeprefix(_ADVICE) for note in getattr(error, "__notes__", ()) if note.startswith(_ADVICE)]
+    return f"There is not enough memory. {notes[0] if notes else general} The allocation failed with: {detail}"
 
 
 def gigabytes(size: float) -> str:

@@ -60,14 +60,18 @@ def case_stats(shape=(35, 50, 36), **changes):
     return replace(stats, **changes)
 
 
-def plan_for(cases=None, hardware=CPU, labels=None, channel="channel 0", unseen=(), **sections):
-    cases = cases or [case_stats()]
+def dataset_of(cases, labels=None, channel="channel 0", unseen=()):
     stats = {f"patient_{number}": case for number, case in enumerate([*cases, *unseen])}
     names = tuple(stats)
-    dataset = Dataset(Path("/private"), {}, stats, (channel,), labels or label_set(1, 2), (), ())
+    split = Split(names[: len(cases)], names[len(cases) :])
+    return Dataset(Path("/private"), {}, stats, (channel,), labels or label_set(1, 2), (split,), ())
+
+
+def plan_for(cases=None, hardware=CPU, labels=None, channel="channel 0", unseen=(), **sections):
+    dataset = dataset_of(cases or [case_stats()], labels, channel, unseen)
     return make_plan(
         dataset,
-        Split(names[: len(cases)], names[len(cases) :]),
+        dataset.splits[0],
         replace(load_config(overrides=["data.root=."]), **sections),
         hardware,
     )

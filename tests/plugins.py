@@ -324,3 +324,49 @@ class Broken:
 
 class Patient(torch.optim.lr_scheduler.ReduceLROnPlateau):
     """A plateau scheduler whose name does not say so."""
+
+
+class InfiniteOnOneRank:
+    """An objective whose third loss is infinite on rank 1, with a finite gradient."""
+
+    calls = 0
+
+    def __call__(self, network, loss, image, target):
+        self.calls += 1
+        return {"fit": loss(network(image), target), "odd": torch.inf if (rank(), self.calls) == (1, 3) else 0.0}
+
+
+class WideNet(nn.Sequential):
+    def __init__(self, in_channels, out_channels, width):
+        super().__init__(nn.Conv3d(in_channels, width, 1), nn.Conv3d(width, out_channels, 1))
+
+
+class ThroughNumpy(nn.Module):
+    """As a network or a loss, it needs its input's values."""
+
+    def forward(self, given, *_):
+        return given * float(given.detach().float().numpy().mean())
+
+
+class RunsOut:
+    def __call__(self, network, loss, image, target):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+class Unpooling(nn.Conv3d):
+    """It has an operation with no deterministic form on any device."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 1)
+
+    def forward(self, image):
+        return nn.functional.max_unpool3d(*nn.functional.max_pool3d(super().forward(image), 2, return_indices=True), 2)
+
+
+class SlowOnOneGpu:
+    """An objective that keeps rank 1's GPU busy for 0.2 s or more, and its host not at all."""
+
+    def __call__(self, network, loss, image, target):
+        if rank() == 1:
+            torch.cuda._sleep(600_000_000)  # In cycles.
+        return loss(network(image), target)

@@ -16,18 +16,19 @@ def run(arguments: argparse.Namespace) -> int:
         import torch
 
         from medtrain.datasets.describe import describe_dataset
-        from medtrain.distributed.launch import device_type
+        from medtrain.distributed.launch import device_type, ranks_to_spawn
         from medtrain.distributed.placement import usable_cores
         from medtrain.planning.describe import describe_plan
         from medtrain.planning.limits import require_cases_fit
-        from medtrain.planning.planner import hardware_of, make_plan
+        from medtrain.planning.planner import hardware_of
         from medtrain.training.experiment import open_dataset
+        from medtrain.training.sizing import fitted_plan
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)
-        hardware = hardware_of(torch.device(device_type(config.launch)))
+        hardware = hardware_of(torch.device(device_type(config.launch)), ranks_to_spawn(config.launch))
         try:
-            plan = make_plan(dataset, dataset.splits[config.data.split_index], config, hardware)
+            plan = fitted_plan(dataset, config, hardware)
             describe_plan(plan)
             if config.trainer.budget:
                 console.say("Training will fit the network, the patches and the steps to trainer.budget.")

@@ -171,6 +171,9 @@ class TrainerConfig:
         None, "Use the faster memory layout. Unset: for the default network and MONAI's UNet, DynUNet and SegResNet."
     )
     compile: bool = setting(False, "Run the training step through `torch.compile`.")
+    run_ahead: bool | None = setting(
+        None, "Read each step's loss a step late, so that the device never waits. Unset: on a GPU.", free=True
+    )
     max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)
     init_from: str | None = setting(
         None, "A run folder or weights file to start from; it may be left out on resume.", kind="path"

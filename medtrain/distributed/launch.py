@@ -41,7 +41,7 @@ def launch(task: Callable[[World], T], settings: LaunchConfig, fresh_process: bo
     for name, value in _TORCH_SETTINGS.items():
         os.environ.setdefault(name, value)
     on_gpu = device_type(settings) == "cuda"
-    size = settings.nproc or (torch.cuda.device_count() if on_gpu else 1)
+    size = ranks_to_spawn(settings)
     if size == 1 or dist.is_initialized() or placement_from(os.environ):
         with existing_ranks(settings) as world:
             return task(world)
@@ -126,6 +126,10 @@ def device_type(settings: LaunchConfig) -> str:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UserError("launch.device=cuda, but torch sees no GPU. Check the driver, or set launch.device=cpu.")
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def ranks_to_spawn(settings: LaunchConfig) -> int:
+    return settings.nproc or (torch.cuda.device_count() if device_type(settings) == "cuda" else 1)
 
 
 def device_index(local_rank: int, visible: int) -> int:

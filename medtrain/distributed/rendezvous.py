@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from medtrain import console
+from medtrain.distributed.gpus import require_own_gpu
 from medtrain.distributed.placement import Placement, environment_with, meeting_point
 from medtrain.distributed.signals import signals_end_process
 from medtrain.distributed.world import NEVER
@@ -64,6 +65,7 @@ def _join_at(host: str, port: int, placement: Placement, device: torch.device, t
             "Set MASTER_ADDR and MASTER_PORT to a free port that all hosts reach."
         ) from None
     attempt = dist.PrefixStore(_agree_on_attempt(store, placement, timeout), store)
+    require_own_gpu(attempt, placement, device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=attempt, rank=placement.rank, world_size=placement.size, timeout=timedelta(seconds=timeout)
@@ -128,10 +130,12 @@ def adopt(placement: Placement, device: torch.device) -> dist.Store:
     """Use the caller's process group, and return a connection to its store for the watchdog alone."""
     global _adoptions
     _adoptions += 1
+    default = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"medtrain/{_adoptions}", default.clone())  # type: ignore[attr-defined]
+    require_own_gpu(store, placement, device)
     _connect_gpus(device)
     _tell_ignite(placement)
-    store = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(f"medtrain/{_adoptions}", store.clone())  # type: ignore[attr-defined]
+    return store
 
 
 def _tell_ignite(placement: Placement) -> None:

@@ -1,7 +1,7 @@
 """Differentiable access to the whole batch, for layers and losses that mix its samples."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,20 +20,29 @@ class _Share:
     offset: int
     total: int
     weight: float
+    timed: Callable[[], AbstractContextManager]
+
+    def sum(self, local: torch.Tensor) -> torch.Tensor:
+        copy = local.clone(memory_format=torch.contiguous_format)
+        with self.timed():
+            return self.world.sum_(copy)
 
 
 _share: _Share | None = None
 
 
 @contextmanager
-def sharing_batch(world: World, offset: int, total: int, counts: bool) -> Iterator[None]:
+def sharing_batch(
+    world: World, offset: int, total: int, counts: bool, timed: Callable[[], AbstractContextManager]
+) -> Iterator[None]:
     """Within this block, this rank holds the samples from `offset` on of a batch of `total`.
 
     A rank that has no sample runs a stand-in to keep in step; it passes `counts=False` and adds nothing. Outside the
-    block the functions below stay local, so a handler on one rank may call the network freely.
+    block the functions below stay local, so a handler on one rank may call the network freely. Each
+    collective runs inside `timed()`.
     """
     global _share
-    _share = _Share(world, offset, total, float(counts)) if world.size > 1 else None
+    _share = _Share(world, offset, total, float(counts), timed) if world.size > 1 else None
     try:
         yield
     finally:
@@ -42,17 +51,17 @@ def sharing_batch(world: World, offset: int, total: int, counts: bool) -> Iterat
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, world: World) -> torch.Tensor:
-        ctx.world = world
-        return world.sum_(local.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, local: torch.Tensor, share: _Share) -> torch.Tensor:
+        ctx.share = share
+        return share.sum(local)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.world.sum_(gradient.clone(memory_format=torch.contiguous_format)), None
+        return ctx.share.sum(gradient), None
 
 
 def sum_over_ranks(local: torch.Tensor) -> torch.Tensor:
-    return local if _share is None else _SumOverRanks.apply(local * _share.weight, _share.world)
+    return local if _share is None else _SumOverRanks.apply(local * _share.weight, _share)
 
 
 def whole_batch(local: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,7 @@ from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
 from medtrain.training.components.trial import try_components
 from medtrain.training.experiment import open_dataset_together, set_up
+from medtrain.training.sizing import require_room_for_batch
 
 # TF32 keeps three decimal digits.
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
@@ -43,6 +44,7 @@ def _examine_rank(config: Config, world: World) -> list[Finding]:
     dataset = open_dataset_together(config, world)
     config = at_moment(config, world.on_main(datetime.now))
     plan = plan_together(config, dataset, world)
+    require_room_for_batch(config, dataset, plan, world)
     environment = check_environment(config, plan, world)
     show(environment)
     console.say(f"Training for {STEPS} steps: straight, resumed, and in one process.")

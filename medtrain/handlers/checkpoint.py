@@ -43,6 +43,8 @@ class Checkpoint:
     """What a resume compares with its own command."""
     state: SavedState
     progress: Progress
+    catch_up: Callable[[], None]
+    """Reads a step that the host has run ahead of, which may yet fail the run and belongs in the log."""
     vote: Vote
     log: Log
     writer: "CheckpointWriter"
@@ -73,6 +75,7 @@ class Checkpoint:
             self.world.on_main(self.writer.wait)
 
     def _save_if_new(self) -> None:
+        self.catch_up()
         progress = self.state.progress_state()
         if progress == self._saved_progress:
             return

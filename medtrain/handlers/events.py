@@ -12,6 +12,9 @@ class RunEvents(EventEnum):
     """There is work to do. What a handler enters into `trainer.resources` now is closed however the run ends."""
     RESUMED = "resumed"
     """The loop starts from a checkpoint, and all handlers of ignite's `STARTED` have run."""
+    STEP_READ = "step_read"
+    """`state.step_values` holds the values of step `state.step_read`. If the host runs ahead, this may come a step
+    late, but always before a checkpoint, a validation, the end of an epoch and the end of the loop."""
     STEP_ENDED = "step_ended"
     """All handlers of the step's `ITERATION_COMPLETED` have run, and at the end of an epoch those of the epoch too."""
     VALIDATION_DUE = "validation_due"

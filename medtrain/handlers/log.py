@@ -55,7 +55,7 @@ class Log:
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
-        trainer.add_event_handler(RunEvents.STEP_ENDED, self._log_step)
+        trainer.add_event_handler(RunEvents.STEP_READ, self._log_step)
         trainer.add_event_handler(RunEvents.SCORED, self._log_validation)
         trainer.add_event_handler(RunEvents.LOOP_ENDED, self._take_down_bar)
 
@@ -85,7 +85,7 @@ class Log:
         self._display.close()
 
     def _log_step(self, trainer: SupervisedTrainer) -> None:
-        step, last_step = self._progress.step, self._progress.last_step
+        step, last_step = trainer.state.step_read, self._progress.last_step
         values = trainer.state.step_values
         now = self._stopwatch.training_seconds()
         speed = self._batch_size / (now - self._step_ended_at)

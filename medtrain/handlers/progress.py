@@ -70,6 +70,12 @@ class Stopwatch:
         finally:
             self.switch(outer)
 
+    def reassign(self, seconds: float, source: str, activity: str) -> None:
+        """For what only a device can tell, after the host has counted the time as something else."""
+        seconds = min(seconds, self.seconds[source])
+        self.seconds[source] -= seconds
+        self.seconds[activity] += seconds
+
     def training_seconds(self) -> float:
         self.switch(self._activity)
         return sum(self.seconds.values()) - self.seconds["validation"]

@@ -32,6 +32,10 @@ SLAB_BYTES = 2 * 2**30
 BATCH_BYTES = 2**29
 
 
+def slab_bytes_on(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else SLAB_BYTES
+
+
 class Segmenter:
     """Gaussian sliding-window inference with a network that is already on `device` and in eval mode."""
 
@@ -54,10 +58,8 @@ class Segmenter:
         mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in plan.mirror_axes] if mirror else []
         self._flips = [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
         self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
-        self.slab_bytes = SLAB_BYTES
         # Ranks that share windows must cut the same strips, whatever their GPUs.
-        if self.device.type == "cuda" and map_batches is None:
-            self.slab_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
+        self.slab_bytes = slab_bytes_on(self.device) if map_batches is None else SLAB_BYTES
 
     def segment(self, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""

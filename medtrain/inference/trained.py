@@ -17,6 +17,7 @@ from medtrain.files import read_json, require_format
 from medtrain.inference.segmenter import MapBatches, Segmenter
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import is_out_of_memory
+from medtrain.nn.layer_check import sound_layer_settings
 from medtrain.nn.network import build_network
 from medtrain.nn.precision import inference_dtype
 from medtrain.planning.mirroring import trained_mirror_axes
@@ -69,6 +70,9 @@ class TrainedRun:
         )
 
     def load_network(self, device: torch.device) -> torch.nn.Module:
+        """On a GPU that fails the start-up check, this also changes the precision that `segmenter` takes."""
+        if device.type == "cuda":
+            self.config.trainer = sound_layer_settings(self.config, self.plan, device, for_training=False)
         network = build_network(self.config.model, self.plan, device, self.config.trainer.channels_last)
         try:
             network.load_state_dict(read_weights(self.weights))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from monai.networks.nets import DAF3D, BasicUNetPlusPlus, SegResNetVAE
+from monai.networks.nets import DAF3D, BasicUNetPlusPlus, DynUNet, SegResNetVAE
 
 from medtrain.errors import UserError
 from medtrain.planning.plan import Plan
@@ -17,6 +17,12 @@ def mark_main_output(network: torch.nn.Module, plan: Plan) -> None:
     """UNet++ lists its shallowest head first. A run from before that was known keeps the head that it trained most."""
     if plan.strict_components and isinstance(network, BasicUNetPlusPlus) and _choice(network) is None:
         network.main_output = -1  # type: ignore[assignment]
+
+
+def keep_heads_small(network: torch.nn.Module) -> None:
+    """By default DynUNet enlarges its deep heads and stacks them, which with many classes takes most of the memory."""
+    if type(network) is DynUNet:
+        network.deep_supr_output = "list"
 
 
 def main_head(output: Any, network: Any) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """The default loss, and the wrapper that makes any loss right for ignored voxels and for several ranks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from monai.losses import FocalLoss
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils.checkpoint import checkpoint
 
 from medtrain.distributed.whole_batch import sum_over_ranks, whole_batch
 from medtrain.errors import suggest
@@ -15,6 +17,8 @@ IGNORED = -1
 _CERTAIN = 30.0
 _LEAST_SHARE = 1e-6
 _MANY_CLASSES = 8
+_SLAB_VALUES = 2**26
+"""Logits that the loss works on at once. The recipes for a CPU stay below this."""
 _SPACE = (2, 3, 4)
 _DICE_FLOOR = 0.05
 """Added under the logarithm, so that a sliver of a label at a patch's edge cannot take over the gradient."""
@@ -35,6 +39,9 @@ class DiceCrossEntropy(nn.Module):
 
     `class_weights` has a number per output, or per name for those that are not 1. It multiplies each voxel's
     cross-entropy, and makes Dice a weighted mean over the labels. medtrain passes the `output_names`.
+
+    With `in_slabs`, large logits are taken a slab at a time, and each slab again in the backward pass. No float32 array
+    of their size is then kept. medtrain passes the plan's choice.
     """
 
     def __init__(
@@ -47,13 +54,14 @@ class DiceCrossEntropy(nn.Module):
         logarithmic: bool = False,
         class_weights: Sequence[float] | Mapping[str, float] | None = None,
         output_names: Sequence[str] = (),
+        in_slabs: bool = False,
     ) -> None:
         super().__init__()
         if activation not in ("softmax", "sigmoid"):
             raise ValueError(f"activation must be softmax or sigmoid, but is {activation!r}")
         self.activation, self.pools_batch, self.smooth = activation, batch, smooth
         self.dice_weight, self.cross_entropy_weight = dice_weight, cross_entropy_weight
-        self.logarithmic = logarithmic
+        self.logarithmic, self.in_slabs = logarithmic, in_slabs
         self.voxel_mean = _VoxelMean()
         self.class_weights: torch.Tensor | None
         weights = None if class_weights is None else _in_output_order(class_weights, output_names)
@@ -63,9 +71,8 @@ class DiceCrossEntropy(nn.Module):
         if self.activation == "softmax" and target.shape[1] != 1:
             raise ValueError(f"the target must hold class indices, but has {target.shape[1]} channels")
         weights = self.class_weights
-        # Many classes are done a voxel at a time, with no one-hot target; few are faster a channel at a time.
-        is_lean = self.logarithmic and self.activation == "softmax" and logits.shape[1] >= _MANY_CLASSES
-        cross_entropy, sums = (_sums_by_voxel if is_lean else self._sums_by_channel)(logits, target, weights)
+        is_large = self.in_slabs and logits.numel() > _SLAB_VALUES
+        cross_entropy, sums = (self._sums_in_slabs if is_large else self._sums)(logits, target)
         overlap, sizes, labelled = sum_over_ranks(sums.sum(1, keepdim=True)) if self.pools_batch else sums
         dice = (2 * overlap + self.smooth) / (sizes + self.smooth)
         # Under softmax, the background has a weight and no Dice.
@@ -79,6 +86,21 @@ class DiceCrossEntropy(nn.Module):
         else:
             dice_loss = 1 - dice.mean()
         return self.dice_weight * dice_loss + self.cross_entropy_weight * self.voxel_mean(cross_entropy)
+
+    def _sums(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        # Many classes are done a voxel at a time, with no one-hot target; few are faster a channel at a time.
+        is_lean = self.logarithmic and self.activation == "softmax" and logits.shape[1] >= _MANY_CLASSES
+        return (_sums_by_voxel if is_lean else self._sums_by_channel)(logits, target, self.class_weights)
+
+    def _sums_in_slabs(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        count, axis = math.ceil(logits.numel() / _SLAB_VALUES), max(_SPACE, key=logits.size)
+        cross_entropies, sums = [], []
+        for slab, its_target in zip(logits.chunk(count, axis), target.chunk(count, axis), strict=True):
+            mean, its_sums = checkpoint(self._sums, slab, its_target, use_reentrant=False, preserve_rng_state=False)
+            cross_entropies.append(mean * (slab.size(axis) / logits.size(axis)))
+            sums.append(its_sums)
+        return torch.stack(cross_entropies).sum(), torch.stack(sums).sum(0)
 
     def _sums_by_channel(
         self, logits: torch.Tensor, target: torch.Tensor, weights: torch.Tensor | None
@@ -164,7 +186,8 @@ class Criterion(nn.Module):
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         with torch.autocast(logits.device.type, enabled=False):
-            logits = logits.float()
+            if type(self.loss) is not DiceCrossEntropy or self.sees_whole_batch:
+                logits = logits.float()  # medtrain's own loss does this a slab at a time.
             if self.has_ignored:
                 self._labelled_share = _labelled_share(target)
                 logits, target = self._settle_ignored(logits, target)

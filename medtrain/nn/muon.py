@@ -16,8 +16,12 @@ _DAMPING = 1e-6
 class Muon(torch.optim.Optimizer):
     """Moves each inner convolution kernel along its orthogonalised momentum, and all other parameters by AdamW.
 
-    A kernel's entries move by about `lr` a step, and AdamW's rate is `adamw_scale * lr`.
+    A kernel's entries move by about `lr` a step, and AdamW's rate is `adamw_scale * lr`. Without `fused`, AdamW takes
+    torch's plain form, and the CPU orthogonalises.
     """
+
+    found_inf: torch.Tensor | None = None
+    """As on torch's fused optimisers: if it is set and not 0, a step changes nothing, and the host need not know."""
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Muon(torch.optim.Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.05,
         adamw_scale: float = 2.0,
+        fused: bool = True,
     ) -> None:
         numbers = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "adamw_scale": adamw_scale}
         for name, number in numbers.items():
@@ -34,7 +39,7 @@ class Muon(torch.optim.Optimizer):
                 raise ValueError(f"{name} must be 0 or more, but is {number}")
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1, but is {betas}")
-        super().__init__(params, {**numbers, "betas": tuple(betas)})
+        super().__init__(params, {**numbers, "betas": tuple(betas), "fused": fused})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
@@ -50,12 +55,17 @@ class Muon(torch.optim.Optimizer):
         state, beta = self.state[kernel], group["betas"][0]
         if not state:
             state["exp_avg"] = torch.zeros_like(kernel)
+        before = [] if self.found_inf is None else [(each, each.clone()) for each in (kernel, state["exp_avg"])]
         state["exp_avg"].lerp_(kernel.grad, 1 - beta)
         ahead = kernel.grad.lerp(state["exp_avg"], beta).movedim(1, -1)
         matrix = ahead.flatten(1)
-        update = orthogonalised(matrix).view(ahead.shape).movedim(-1, 1)
+        update = orthogonalised(matrix if self.defaults["fused"] else matrix.cpu()).to(matrix.device)
+        update = update.view(ahead.shape).movedim(-1, 1)
         kernel.mul_(1 - group["lr"] * group["weight_decay"])
         kernel.add_(update, alpha=-group["lr"] * max(matrix.shape) ** 0.5)
+        if self.found_inf is not None:
+            for tensor, old in before:
+                torch.where(self.found_inf.bool(), old, tensor, out=tensor)
 
     def _move_by_adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
@@ -72,7 +82,9 @@ class Muon(torch.optim.Optimizer):
             squares,
             [],
             steps,
-            fused=True,
+            foreach=False,
+            fused=self.defaults["fused"],
+            found_inf=self.found_inf,
             amsgrad=False,
             maximize=False,
             beta1=group["betas"][0],

@@ -36,6 +36,11 @@ def arguments_from_plan(component: Component, plan: Plan) -> dict[str, Any]:
 def build_network(
     component: Component, plan: Plan, device: torch.device, channels_last: bool | None = None
 ) -> nn.Module:
+    return assemble_network(component, plan, device.type, channels_last).to(device)
+
+
+def assemble_network(component: Component, plan: Plan, device_type: str, channels_last: bool | None) -> nn.Module:
+    """The network as it will be on a device, before it is moved there."""
     network = instantiate("model", component, offered=arguments_from_plan(component, plan))
     if not isinstance(network, nn.Module):
         raise UserError(f"model._target_ gave a {type(network).__name__}, but must give a torch.nn.Module.")
@@ -43,8 +48,10 @@ def build_network(
     # A network that calls `view` breaks in this layout, so only known ones get it unasked.
     if type(network) in (PlannedUNet, UNet, DynUNet, SegResNet) if channels_last is None else channels_last:
         make_channels_last(network)
-        (use_gpu_kernels if device.type == "cuda" else use_cpu_kernels)(network)
-    return network.to(device)
+        (use_gpu_kernels if device_type == "cuda" else use_cpu_kernels)(network)
+    elif isinstance(network, PlannedUNet) and channels_last is False:
+        network.layout = torch.contiguous_format
+    return network
 
 
 def check_fit(network: nn.Module, component: Component, plan: Plan, device: torch.device) -> None:

@@ -2,14 +2,18 @@
 
 import ctypes
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
 
+from medtrain.errors import UserError
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
 
 
 def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
@@ -56,3 +60,21 @@ def numerics(exact: bool, device: torch.device) -> Iterator[None]:
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(exact)
         yield
+
+
+@contextmanager
+def naming_inexact_operations() -> Iterator[None]:
+    """torch's own message advises to give up determinism, which is the point of exact mode."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not (isinstance(cause, RuntimeError) and _NOT_DETERMINISTIC.match(str(cause))):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise UserError(
+            f"trainer.exact=true cannot be kept, because `{_NOT_DETERMINISTIC.findall(str(cause))[0]}` has no "
+            "deterministic form on this device. Take that operation out of `model`, `loss` or `objective`, or set "
+            "launch.device=cpu or trainer.exact=false."
+        ) from error

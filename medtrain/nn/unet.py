@@ -45,6 +45,7 @@ class PlannedUNet(nn.Module):
         if norm not in NORMS:
             raise ValueError(f"norm must be one of {', '.join(NORMS)}, but is {norm!r}")
         self.slice_axis = slice_axis
+        self.layout = torch.channels_last_3d
         pooling, kernels = [self._turned(each) for each in pooling], [self._turned(each) for each in kernels]
 
         # An even kernel lies evenly over the voxels that one stride merges.
@@ -84,7 +85,7 @@ class PlannedUNet(nn.Module):
         return outputs if len(outputs) > 1 else outputs[0]
 
     def _outputs(self, image: torch.Tensor) -> list[torch.Tensor]:
-        features = image = image.contiguous(memory_format=torch.channels_last_3d)
+        features = image = image.contiguous(memory_format=self.layout)
         skips = []
         for stage in self.encoder:
             features = stage(features)

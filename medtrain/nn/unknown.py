@@ -34,7 +34,8 @@ class UnknownOutputs:
         """Cases × outputs × 1×1×1, or None if every structure is drawn in every case of the dataset."""
         if not self._by_case:
             return None
-        return torch.tensor([self._by_case[case] for case in cases], device=device)[..., None, None, None]
+        unknown = torch.tensor([self._by_case[case] for case in cases])
+        return unknown.to(device, non_blocking=True)[..., None, None, None]
 
 
 class MarginalLoss:

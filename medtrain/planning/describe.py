@@ -20,6 +20,8 @@ def describe_plan(plan: Plan, overruled: Sequence[str] = ()) -> None:
         "spacing": f"{by(plan.spacing)} mm",
         "dimension": "3D" if plan.slice_axis is None else "2D",
         "patches": f"{plan.batch_size} of {by(plan.patch_size)} a step, {plan.foreground_share:.0%} on a label",
+        "batch": f"trainer.batch_size={plan.batch_size}" if "batch" in plan.reasons else "",
+        "memory": "for one step" if "memory" in plan.reasons else "",
         "position": _position(plan),
         "network": f"features {'-'.join(map(str, plan.features))}, {plan.out_channels} {plan.activation} outputs",
         "augmentation": f"strength {plan.augmentation:g}, mirroring {mirrored or 'no axis'}",

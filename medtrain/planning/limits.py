@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Mapping
 
+from medtrain.config.schema import TrainerConfig
 from medtrain.datasets.dataset import CaseStats
 from medtrain.errors import UserError
 from medtrain.imaging.resampling import Shape, resampled_shape
@@ -18,8 +19,6 @@ from medtrain.text import by, counted
 LARGE_CASE_VOXELS = 2**27
 MOST_OVER_MEDIAN = 100
 """A large case may have this many times the voxels of the median one."""
-_KEPT_MAPS, _KEPT_MAPS_OF_OUTPUT = 4, 3
-"""Until the backward pass: maps as wide as the planned network's first level, and copies of the logits."""
 
 
 def oversize(shape: Shape, plan: Plan, max_voxels: int, setting: str, memory: float = math.inf) -> str | None:
@@ -63,19 +62,24 @@ def require_cases_fit(cases: Mapping[str, CaseStats], plan: Plan, max_voxels: in
         raise UserError("\n".join([headline, *lines[:20], "If the headers are right, set a coarser data.spacing."]))
 
 
-def require_batch_fits(plan: Plan, ranks: int, at_once: int, host_memory: int, device_memory: int) -> None:
-    """`at_once` patches go through one rank's network together."""
-    voxels = math.prod(plan.patch_size)
-    numbers = plan.network_channels + _KEPT_MAPS_OF_OUTPUT * plan.out_channels
-    if plan.planned_unet:
-        numbers += _KEPT_MAPS * plan.features[0] // math.prod(plan.strides[0])
-    # At two bytes each, as in half precision.
-    in_network = at_once * voxels * numbers * 2
-    loaded = math.ceil(plan.batch_size / ranks) * voxels * plan.network_channels * FLOAT_BYTES
-    for needed, memory in ((in_network, device_memory), (loaded, host_memory)):
-        if needed > memory:
-            raise UserError(
-                f"A batch of {plan.batch_size} patches of {by(plan.patch_size)} needs over {gigabytes(needed)} on "
-                f"each rank, which has {gigabytes(memory)}. Lower data.patch_size or trainer.batch_size, or raise "
-                "trainer.accumulation."
-            )
+def require_batch_fits(plan: Plan, ranks: int, host_memory: int) -> None:
+    """As the loader holds it. `training/sizing.py` counts what the network needs."""
+    needed = math.ceil(plan.batch_size / ranks) * math.prod(plan.patch_size) * plan.network_channels * FLOAT_BYTES
+    if needed > host_memory:
+        raise UserError(
+            f"A batch of {plan.batch_size} patches of {by(plan.patch_size)} needs over {gigabytes(needed)} on each "
+            f"rank, which has {gigabytes(host_memory)}. Lower data.patch_size or trainer.batch_size."
+        )
+
+
+def way_to_smaller_steps(trainer: TrainerConfig, ranks: int) -> str:
+    """`trainer` has the plan's batch size."""
+    batch = trainer.batch_size or 1
+    at_once = 1 if trainer.exact else math.ceil(batch / trainer.accumulation / ranks)
+    if at_once == 1:
+        return "Lower data.patch_size; a device has only one patch at a time."
+    parts = min(2 * trainer.accumulation, math.ceil(batch / ranks))
+    return (
+        f"A device has {at_once} patches at a time. Lower data.patch_size or trainer.batch_size, or keep both with "
+        f"trainer.batch_size={batch} trainer.accumulation={parts}."
+    )

@@ -1,4 +1,4 @@
-"""The rules that fill in whatever the user left unset. They see the training cases only, and never the ranks."""
+"""The rules that fill in whatever the user left unset. They see the training cases only."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from medtrain.config.compose import plan_references
-from medtrain.config.schema import Config
+from medtrain.config.schema import Config, TrainerConfig
 from medtrain.datasets.dataset import CaseStats, Dataset, Split
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
@@ -47,12 +47,16 @@ class Hardware:
     """`cpu` or `cuda`."""
     memory_bytes: int
     """One device's total memory. Free memory would make the plan depend on the moment."""
+    ranks: int = 1
+    """They decide nothing but a batch size that was left unset."""
+    room: float = math.inf
+    """The patch voxels that one device can train on at once. `training/sizing.py` finds it for the real network."""
 
 
-def hardware_of(device: torch.device) -> Hardware:
+def hardware_of(device: torch.device, ranks: int = 1) -> Hardware:
     on_gpu = device.type == "cuda"
     memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
-    return Hardware(device.type, memory)
+    return Hardware(device.type, memory, ranks)
 
 
 def uses_planned_unet(config: Config) -> bool:
@@ -83,12 +87,10 @@ def _plan_from_scratch(
     resolution = plan_resolution(cases, labels.values[1:], data, recipe, planned_unet)
     shapes = np.array([resolution.shape_of(case) for case in cases], dtype=float)
     typical_shape = np.ceil(np.median(shapes, axis=0)).astype(int).tolist()
-    room = _voxels_that_fit(hardware, recipe, planned_unet, labels.channels(activation), trainer.precision)
-    # A larger batch than the recipe's largest is taken to be meant for several devices.
-    patches_at_once = min(trainer.batch_size or SMALLEST_BATCH, recipe.largest_batch)
-    patch = tuple(data.patch_size or _patch(typical_shape, resolution, recipe, planned_unet, room // patches_at_once))
+    room = hardware.room / fewest_at_once(trainer, recipe)
+    patch = tuple(data.patch_size or _patch(typical_shape, resolution, recipe, planned_unet, room))
     strides, kernels = _levels(patch, resolution, recipe, planned_unet)
-    batch = trainer.batch_size or _batch_size(recipe, math.prod(patch), room, shapes.prod(axis=1).sum())
+    batch = trainer.batch_size or _batch_size(trainer, recipe, hardware, patch, shapes.prod(axis=1).sum())
     steps = trainer.max_steps or recipe.steps
     passes = steps * batch * _share_of_a_pass(cases, labels, shapes, patch, resolution)
 
@@ -101,6 +103,8 @@ def _plan_from_scratch(
         slice_axis=resolution.slice_axis,
         antialias=True,
         strict_components=True,
+        loss_in_slabs=True,
+        heads_at_own_size=True,
         normalization=plan_intensities(data, dataset.channel_names, cases, may_compress=planned_unet),
         patch_size=patch,
         batch_size=batch,
@@ -136,6 +140,8 @@ def _plan_from_scratch(
             "augmentation": f"training sees each label about {passes:.0f} times",
         },
     )
+    if trainer.batch_size is None and (ranks := ranks_to_fill(trainer, hardware)) > 1:
+        plan.reasons["batch"] = f"for {ranks} ranks; the run's config.yaml repeats it on any number"
     if planned_unet:
         plan = _for_planned_unet(plan, config, recipe, cases, typical_shape)
     if planned_unet or len(labels.structures) >= LABELS_THAT_CROWD:
@@ -202,12 +208,12 @@ def _halves_first(recipe: Recipe, planned_unet: bool) -> bool:
     return planned_unet and not recipe.full_resolution
 
 
-def _patch(shape: Sequence[int], resolution: Resolution, recipe: Recipe, planned_unet: bool, room: int) -> Shape:
+def _patch(shape: Sequence[int], resolution: Resolution, recipe: Recipe, planned_unet: bool, room: float) -> Shape:
     axis = resolution.slice_axis
     patch = fit_patch(
         in_plane(shape, axis),
         in_plane(resolution.spacing, axis),
-        voxels=min(recipe.patch_voxels if axis is None else recipe.slice_pixels or 0, room),
+        voxels=int(min(recipe.patch_voxels if axis is None else recipe.slice_pixels or 0, room)),
         levels=len(recipe.features) + _halves_first(recipe, planned_unet),
         cover=recipe.patch_covers_volume,
     )
@@ -228,21 +234,24 @@ def _levels(
     )
 
 
-def _voxels_that_fit(hardware: Hardware, recipe: Recipe, planned_unet: bool, out_channels: int, precision: str) -> int:
-    """An estimate of the patch voxels that one training step can hold on the device."""
-    bytes_per_number = 4 if hardware.device == "cpu" or precision == "fp32" else 2
-    # About 40 maps as wide as the first level live until the backward pass, and the loss keeps 8 in float32.
-    maps = 10 if _halves_first(recipe, planned_unet) else 40
-    bytes_per_voxel = maps * recipe.features[0] * bytes_per_number + 8 * out_channels * 4
-    return int(max(0.85 * hardware.memory_bytes - 2**30, hardware.memory_bytes / 4) / bytes_per_voxel)
+def fewest_at_once(trainer: TrainerConfig, recipe: Recipe) -> int:
+    """The patches that one device must hold, which limits their size. The ranks have no say in that."""
+    # A larger batch than the recipe's largest is taken to be meant for several devices.
+    return min(math.ceil((trainer.batch_size or SMALLEST_BATCH) / trainer.accumulation), recipe.largest_batch)
 
 
-def _batch_size(recipe: Recipe, patch_voxels: int, room: int, dataset_voxels: float) -> int:
-    """The recipe's, halved until it fits and shows no more than a twentieth of the data in one step."""
-    batch = min(round(recipe.step_voxels / patch_voxels), recipe.largest_batch)
-    while batch * patch_voxels > min(room, dataset_voxels / 20):
+def ranks_to_fill(trainer: TrainerConfig, hardware: Hardware) -> int:
+    """Exact mode promises the same bits on any number of ranks, so it plans for one. A budget never has them."""
+    return 1 if trainer.exact and not trainer.budget else hardware.ranks
+
+
+def _batch_size(trainer: TrainerConfig, recipe: Recipe, hardware: Hardware, patch: Shape, dataset_voxels: float) -> int:
+    """The recipe's, within the memory and a twentieth of the data, and then rounded up to give each rank as many."""
+    voxels, parts = math.prod(patch), ranks_to_fill(trainer, hardware) * trainer.accumulation
+    batch = min(round(recipe.step_voxels / voxels), recipe.largest_batch)
+    while batch and (batch * voxels > dataset_voxels / 20 or math.ceil(batch / parts) * voxels > hardware.room):
         batch //= 2
-    return max(batch, SMALLEST_BATCH)
+    return math.ceil(max(batch, SMALLEST_BATCH) / parts) * parts
 
 
 def _foreground_share(labels: LabelSet, cases: Sequence[CaseStats]) -> float:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from operator import attrgetter
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,13 +18,15 @@ from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.world import World
 from medtrain.imaging.resampling import resampled_shape
 from medtrain.inference.windows import shared_voxels, window_size
+from medtrain.nn.footprint import release_gpu_memory
 from medtrain.nn.layout import is_channels_last
 from medtrain.nn.network import build_network, check_fit
-from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16
+from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16, naming_inexact_operations
 from medtrain.planning.plan import Plan
-from medtrain.planning.planner import Hardware, hardware_of, make_plan, uses_planned_unet
+from medtrain.planning.planner import Hardware, hardware_of, uses_planned_unet
 from medtrain.planning.recipes import Recipe, ladder, recipe_without_budget
-from medtrain.training.experiment import require_room_for_batch, with_plan
+from medtrain.training.experiment import with_plan
+from medtrain.training.sizing import fitted_plan, require_room_for_batch
 
 _LEAST_SLOWDOWN = 1.3
 """A larger recipe is not even timed unless it would get its steps at this much more time per step."""
@@ -39,16 +42,17 @@ _INFERENCE_OVER_TRAINING = 0.4
 
 def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
     """All ranks call this together."""
-    hardware = hardware_of(world.device)
+    hardware = min(world.gather(hardware_of(world.device, world.size)), key=attrgetter("memory_bytes"))
     if config.trainer.budget:
         return _plan_to_budget(config, dataset, hardware, world)
-    return world.on_main(lambda: make_plan(dataset, dataset.splits[config.data.split_index], config, hardware))
+    return fitted_plan(dataset, config, hardware, world=world)
 
 
 def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world: World) -> Plan:
     """The largest recipe that still gets enough steps, with an estimate of how many fit."""
-    budget, split = seconds(str(config.trainer.budget)), dataset.splits[config.data.split_index]
+    budget = seconds(str(config.trainer.budget))
     recipes = ladder(hardware.device, uses_planned_unet(config))
+    is_faster = hardware.device == "cpu" and config.trainer.precision == "auto" and world.on_main(cpu_has_bfloat16)
     console.say(f"Timing a few steps, to plan for {config.trainer.budget} of training.")
 
     def plan_for(recipe: Recipe, steps: int) -> Plan:
@@ -57,21 +61,18 @@ def _plan_to_budget(config: Config, dataset: Dataset, hardware: Hardware, world:
         if "features" not in plan_references(config.model):
             # No network of the recipe's width is built, so that width must not choose the optimiser and its rate.
             recipe = replace(recipe, features=recipe_without_budget(hardware.device, False, None).features)
-        plan = make_plan(dataset, split, fixed, hardware, recipe)
-        if config.trainer.batch_size is None:
-            at_once = world.size * config.trainer.accumulation
-            plan = replace(plan, batch_size=math.ceil(plan.batch_size / at_once) * at_once)
-        is_faster = hardware.device == "cpu" and config.trainer.precision == "auto" and cpu_has_bfloat16()
+        plan = fitted_plan(dataset, fixed, hardware, recipe, world)
         return replace(plan, budget=config.trainer.budget, precision="bf16" if is_faster else "auto")
 
     def steps_within_budget(recipe: Recipe) -> int:
-        plan = world.on_main(lambda: plan_for(recipe, recipe.steps))
-        require_room_for_batch(config, plan, world)
+        plan = plan_for(recipe, recipe.steps)
+        require_room_for_batch(config, dataset, plan, world)
         slowest = max(world.gather(_seconds_per_step(with_plan(config, plan), plan, world)))
+        release_gpu_memory(world.device)
         return max(round(budget / slowest), _FEWEST_STEPS)
 
     recipe, steps = _climb(recipes, steps_within_budget)
-    plan = world.on_main(lambda: plan_for(recipe, steps))
+    plan = plan_for(recipe, steps)
     return plan if config.validation.every_steps is not None else _with_affordable_validation(plan, config, dataset)
 
 
@@ -87,6 +88,7 @@ def _climb(recipes: Sequence[Recipe], steps_within_budget: Callable[[Recipe], in
     return recipe, steps
 
 
+@naming_inexact_operations()
 def _seconds_per_step(config: Config, plan: Plan, world: World) -> float:
     """Time the network on noise. Real patches would need each recipe's spacing in the cache."""
     device, parts = world.device, config.trainer.accumulation

@@ -1,6 +1,5 @@
 """What the ranks agree on before a network is built: the versions, the data, the plan and the resolved config."""
 
-import math
 import platform
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -27,10 +26,9 @@ from medtrain.memory import usable_bytes
 from medtrain.nn.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.patches.cache_folder import in_use
-from medtrain.planning.limits import require_batch_fits, require_cases_fit
+from medtrain.planning.limits import require_cases_fit
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
-from medtrain.planning.planner import hardware_of
 from medtrain.runs.folder import RunDir, writing
 from medtrain.screening.outliers import with_odd_cases_named
 
@@ -123,19 +121,11 @@ def set_up(config: Config, dataset: Dataset, plan: Plan, world: World) -> Experi
     split = dataset.splits[config.data.split_index]
     cases = {name: dataset.stats[name] for name in split.train + split.val}
     require_cases_fit(cases, plan, config.data.max_voxels, usable_bytes())
-    require_room_for_batch(config, plan, world)
     cache = CaseCache(dataset, plan, cache_root(config.data), ReadOptions.of(config.data))
     if world.leads_host:
         cache.fill(dict.fromkeys(split.train + split.val), world.cores * world.ranks_on_host)
     world.barrier()
     return Experiment(with_plan(config, plan), dataset, split, plan, cache, config)
-
-
-def require_room_for_batch(config: Config, plan: Plan, world: World) -> None:
-    at_once = 1 if config.trainer.exact else math.ceil(plan.batch_size / config.trainer.accumulation / world.size)
-    host = usable_bytes()
-    device = hardware_of(world.device).memory_bytes if world.device.type == "cuda" else host
-    require_batch_fits(plan, world.size, at_once, host, device)
 
 
 def with_plan(config: Config, plan: Plan) -> Config:

@@ -3,7 +3,7 @@
 `build_trainer` makes MONAI's trainer and evaluator, and `attach_handlers` adds all that happens between the steps.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from medtrain.handlers.stock.trackers import Tracking
 from medtrain.handlers.time_left import TimeLeft
 from medtrain.handlers.validate import Validate
 from medtrain.handlers.vote import Vote
+from medtrain.nn.footprint import release_gpu_memory
 from medtrain.nn.targets import Targets
 from medtrain.patches.sampling import PatchSampler
 from medtrain.runs.folder import RunDir
@@ -34,6 +35,7 @@ from medtrain.training.components.handlers import attach_from_config
 from medtrain.training.components.learner import build_learner, fresh_network
 from medtrain.training.components.optimizers import build_optimizer, build_scheduler
 from medtrain.training.components.trial import try_components
+from medtrain.training.device_check import with_sound_defaults
 from medtrain.training.experiment import Experiment, flatten
 from medtrain.training.gradients import (
     AveragedGradients,
@@ -51,7 +53,11 @@ from medtrain.training.validation import Evaluator
 
 def build_trainer(experiment: Experiment, world: World, stopwatch: Stopwatch) -> Trainer:
     """The trainer with its state, loader, step and evaluator. It has no handlers yet, so it writes nothing."""
+    if world.device.type == "cuda":
+        experiment = replace(experiment, config=with_sound_defaults(experiment.config, experiment.plan, world))
+        release_gpu_memory(world.device)
     experiment = try_components(experiment, world)
+    release_gpu_memory(world.device)
     config, plan = experiment.config, experiment.plan
     state = build_state(experiment, world)
     micro_batches = _micro_batches(plan.batch_size, config.trainer.accumulation, world)
@@ -105,6 +111,7 @@ def attach_handlers(
         identity=identity,
         state=state,
         progress=progress,
+        catch_up=trainer.catch_up,
         vote=vote,
         log=log,
         writer=writer,

@@ -19,6 +19,7 @@ from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.losses import Criterion
 from medtrain.nn.unknown import MarginalLoss
 from medtrain.patches.seeds import Purpose, generator, seed_globals
+from medtrain.training.waiting import Waiting, WaitingOnGpu
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,15 @@ class Gradients:
     scaler: torch.amp.GradScaler
     stopwatch: Stopwatch
 
+    def __post_init__(self) -> None:
+        self._waiting = (WaitingOnGpu if self.world.device.type == "cuda" else Waiting)(self.stopwatch)
+
     @property
     def batch_size(self) -> int:
         return self.micro_batches[-1].all_slots.stop
+
+    def is_last(self, done: Pass) -> bool:
+        return all(rows.stop <= done.rows.stop for micro_batch, rows in self._rows() if micro_batch.slots)
 
     def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
         """`batch` has the learner's arguments, each with a row per sample."""
@@ -176,32 +183,31 @@ class Gradients:
 @dataclass
 class AveragedGradients(Gradients):
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._replica = replicate(self.learner, self.world)
-        if self.world.size > 1 and self.world.device.type == "cpu":
+        if self.world.size > 1:
             # The first parameter gets its gradient last; the rest of the backward pass is the wait for other ranks.
-            self.learner.trainable()[0].register_post_accumulate_grad_hook(self._start_waiting)
-
-    def _start_waiting(self, _parameter: torch.Tensor) -> None:
-        self.stopwatch.switch("communication")
+            self.learner.trainable()[0].register_post_accumulate_grad_hook(lambda _: self._waiting.start())
 
     def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
         for micro_batch, rows in self._rows():
             first = micro_batch.slots_to_run[0]
             self.seeder.for_slot(step, first)
             is_last = micro_batch is self.micro_batches[-1]
-            offset = first - micro_batch.all_slots.start
+            offset, total = first - micro_batch.all_slots.start, len(micro_batch.all_slots)
             with (
                 self._holding_back(more_to_come=not is_last),
-                sharing_batch(self.world, offset, len(micro_batch.all_slots), counts=bool(micro_batch.slots)),
+                sharing_batch(self.world, offset, total, counts=bool(micro_batch.slots), timed=self._waiting.measuring),
             ):
                 loss, logits, terms = self._replica(*(part[rows] for part in batch))
                 # DDP averages over ranks, and the batch's mean is over samples.
                 weight = self.world.size * len(micro_batch.slots) / self.batch_size
                 self.scaler.scale(loss * weight).backward()
-            self.stopwatch.switch("compute")
+            self._waiting.stop()
             heartbeat.beat()
             if micro_batch.slots:
                 yield Pass(rows, loss.detach(), logits, terms)
+            del logits  # Or they would outlive the next pass.
 
     def _holding_back(self, more_to_come: bool) -> Any:
         if more_to_come and isinstance(self._replica, DistributedDataParallel):
@@ -228,9 +234,10 @@ class ExactGradients(Gradients):
                     buffers_after = self._copy_buffers()
                 heartbeat.beat()
                 yield Pass(slice(row, row + 1), loss.detach(), logits, terms)
+                del logits
         self._set_buffers(buffers_after)
         self.scaler.scale(batch[0].new_zeros(()))  # A rank with no sample must start its scaler too.
-        with self.stopwatch.measuring("communication"):
+        with self._waiting.measuring():
             self.world.copy_from_main_(list(self.learner.buffers()))
             set_mean_gradient(parameters, samples, self.batch_size, self.world)
 

@@ -38,6 +38,7 @@ from medtrain.training.factory import attach_handlers, build_trainer
 from medtrain.training.fine_tuning import start_from
 from medtrain.training.gradients import Learner
 from medtrain.training.resume import deciding_settings, find_resume_point, identity
+from medtrain.training.sizing import require_room_for_batch
 from medtrain.training.trainer import Trainer
 from medtrain.training.validation import Evaluator
 
@@ -135,6 +136,7 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         world.on_main(lambda: stack.enter_context(run.claimed()))
         stored_plan, resumed = world.on_main(lambda: find_resume_point(run, config, dataset))
         plan = stored_plan or new_plan or plan_together(config, dataset, world)
+        require_room_for_batch(config, dataset, plan, world)
         experiment = set_up(config, dataset, plan, world)
 
         stopwatch = Stopwatch()

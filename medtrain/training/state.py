@@ -95,7 +95,7 @@ class TrainState:
             raise UserError(
                 f"The checkpoint does not fit the network, so its code must have changed: {error}"
             ) from None
-        self.optimizer.load_state_dict(_decode(checkpoint["optimizer"]))
+        self.optimizer.load_state_dict(_with_own_kernels(_decode(checkpoint["optimizer"]), self.optimizer))
         _lay_out_like_parameters(self.optimizer)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scheduler.load_state_dict(_decode(checkpoint["scheduler"]))
@@ -121,6 +121,14 @@ def _resize_buffers(learner: nn.Module, stored: Mapping[str, Any]) -> None:
         if name in stored and stored[name].shape != buffer.shape:
             owner, _, attribute = name.rpartition(".")
             setattr(learner.get_submodule(owner), attribute, stored[name].to(buffer.device, copy=True))
+
+
+def _with_own_kernels(stored: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """The start-up check may have ruled out the fused kernel on this device, though the run began with it."""
+    if getattr(optimizer, "defaults", {}).get("fused") is False:
+        for group in stored["param_groups"]:
+            group["fused"] = False
+    return stored
 
 
 def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:

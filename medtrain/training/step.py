@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,20 +13,43 @@ from medtrain import console
 from medtrain.config.schema import TrainerConfig
 from medtrain.distributed.world import World
 from medtrain.errors import RunFailed
+from medtrain.handlers.events import RunEvents
 from medtrain.handlers.metrics import CaseMetric, channels_of
 from medtrain.handlers.output import EngineOutput
 from medtrain.handlers.progress import Stopwatch
+from medtrain.memory import advising_on_memory
 from medtrain.nn.schedules import Schedule, Unscheduled
 from medtrain.nn.targets import Targets
 from medtrain.nn.unknown import UnknownOutputs
+from medtrain.planning.limits import way_to_smaller_steps
 from medtrain.planning.pace import schedule_position
 from medtrain.training.gradients import Gradients, Pass, Seeder
+from medtrain.training.run_ahead import HostCopy, can_skip_on_device, skipping_if
 from medtrain.training.state import TrainState
+
+_Buffers = dict[torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class _Record:
+    """What a step leaves for the host to read. Each pass has its rows of this rank's batch."""
+
+    step: int
+    batch: dict[str, Any]
+    rows: list[slice] = field(default_factory=list)
+    losses: list[torch.Tensor] = field(default_factory=list)
+    terms: list[dict[str, torch.Tensor]] = field(default_factory=list)
+    measured: list[list[float]] = field(default_factory=list)
+    rates: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class TrainingStep:
-    """It leaves the loss, the metrics and the learning rate, over all ranks, in `engine.state.step_values`."""
+    """It leaves the loss, the metrics and the learning rate, over all ranks, in `engine.state.step_values`.
+
+    While it `runs_ahead`, the device itself skips an update that is not finite, and the host reads a step's values only
+    once the next step's passes are queued. The weights and the records are the same either way.
+    """
 
     state: TrainState
     gradients: Gradients
@@ -38,10 +61,20 @@ class TrainingStep:
     world: World
     stopwatch: Stopwatch
     spacing: tuple[float, ...]
+    runs_ahead: bool = False
+    """The same on all ranks."""
+    _unread: tuple[_Record, HostCopy] | None = None
     _has_warned_of_rate: bool = False
 
+    @property
+    def may_run_ahead(self) -> bool:
+        wanted = self.world.device.type == "cuda" if self.settings.run_ahead is None else self.settings.run_ahead
+        waits_anyway = self.settings.exact or self.metrics or self.state.scaler.is_enabled()
+        return wanted and not waits_anyway and can_skip_on_device(self.state.optimizer)
+
     def __call__(self, engine: Any, batch: dict[str, Any]) -> EngineOutput:
-        with self.stopwatch.measuring("compute"):
+        advice = way_to_smaller_steps(self.settings, self.world.size)
+        with self.stopwatch.measuring("compute"), advising_on_memory(advice):
             return self._run(engine, batch)
 
     def _run(self, engine: Any, batch: dict[str, Any]) -> EngineOutput:
@@ -57,38 +90,88 @@ class TrainingStep:
         learner.train()
         optimizer.zero_grad()
 
-        losses: list[tuple[slice, torch.Tensor]] = []
-        measured: list[list[float]] = []
-        terms: dict[int, dict[str, float]] = {}
+        record = _Record(step, batch)
         rows, logits = slice(0), None  # A rank with no slot of its own has no pass.
         for done in self.gradients(step, *inputs):
-            rows, logits = done.rows, done.logits
-            losses.append((rows, done.loss))
-            measured += self._measure(done, label, unknown)
-            if done.terms:
-                named = {name: term.item() for name, term in done.terms.items()}
-                terms |= dict.fromkeys(batch["slot"][rows], named)
+            record.rows.append(done.rows)
+            record.losses.append(done.loss)
+            record.terms.append(done.terms)
+            record.measured += self._measure(done, label, unknown)
+            if self.gradients.is_last(done):
+                rows, logits = done.rows, done.logits
+            del done  # Its logits would take memory all through the next pass.
+        self.catch_up(engine)
         self.seeder.after_backward(step)
-        values = self._over_all_ranks(batch["slot"], losses, measured, terms)
 
-        engine.state.output = EngineOutput(image=image[rows], label=target[rows], pred=logits, loss=values["loss"])
+        engine.state.output = EngineOutput(image=image[rows], label=target[rows], pred=logits)
+        update = self._update_and_read_later if self.runs_ahead else self._read_and_update
+        update(engine, record, buffers_before)
+        return engine.state.output
+
+    def _read_and_update(self, engine: Any, record: _Record, buffers_before: _Buffers) -> None:
+        values = self._over_all_ranks(record)
+        engine.state.output["loss"] = values["loss"]
+        scaler, optimizer = self.state.scaler, self.state.optimizer
         scaler.unscale_(optimizer)
         engine.fire_event(IterationEvents.FORWARD_COMPLETED)
         engine.fire_event(IterationEvents.LOSS_COMPLETED)
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
 
-        if not self._update_if_finite(values["loss"]):
-            self._skip_or_fail(step, values["loss"], batch, losses)
+        norm = self._gradient_norm()
+        if math.isfinite(values["loss"]) and math.isfinite(norm):
+            self.state.progress.skipped_in_a_row = 0
+            self._clip(norm)
+            scaler.step(optimizer)
+        else:
+            self._skip_or_fail(record, values["loss"])
             for buffer, before in buffers_before.items():
                 buffer.copy_(before)
         scaler.update()
-        values["lr"] = float(optimizer.param_groups[0]["lr"])
-        values |= {f"lr/{group['name']}": float(group["lr"]) for group in optimizer.param_groups if "name" in group}
-        self._advance_schedule(step)
-        engine.state.step_values = values
+        engine.state.step_values = values | self._rates()
+        self._advance_schedule(record.step)
         engine.state.metrics.update({name: values[name] for name in self.metrics})
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
-        return engine.state.output
+        self._announce(engine, record.step)
+
+    def _update_and_read_later(self, _engine: Any, record: _Record, buffers_before: _Buffers) -> None:
+        norm = self._gradient_norm()
+        # The ranks have the same gradient, but each its own losses.
+        is_bad = self.world.max_((~torch.stack([norm.float(), *record.losses]).isfinite()).any().float()).bool()
+        self._clip(norm)
+        with skipping_if(is_bad, self.state.optimizer):
+            self.state.optimizer.step()
+        for buffer, before in buffers_before.items():
+            buffer.copy_(torch.where(is_bad, before, buffer))
+        record.rates = self._rates()
+        self._advance_schedule(record.step)
+        self._unread = record, HostCopy((is_bad, record.losses, record.terms), self.world.device)
+
+    def catch_up(self, engine: Any) -> None:
+        """Read the step that is still unread, if there is one. All ranks call this together."""
+        if self._unread is None:
+            return
+        (record, copy), self._unread = self._unread, None
+        with self.stopwatch.measuring("compute"):
+            was_skipped, record.losses, record.terms = copy.read()
+        values = self._over_all_ranks(record)
+        if was_skipped:
+            self._skip_or_fail(record, values["loss"])
+        else:
+            self.state.progress.skipped_in_a_row = 0
+        engine.state.step_values = values | record.rates
+        if record.step == engine.state.iteration:
+            engine.state.output["loss"] = values["loss"]
+        self._announce(engine, record.step)
+
+    def _announce(self, engine: Any, step: int) -> None:
+        engine.state.step_read = step
+        with self.stopwatch.measuring("handlers"):
+            engine.fire_event(RunEvents.STEP_READ)
+
+    def _rates(self) -> dict[str, float]:
+        groups = self.state.optimizer.param_groups
+        named = {f"lr/{group['name']}": float(group["lr"]) for group in groups if "name" in group}
+        return {"lr": float(groups[0]["lr"])} | named
 
     def _advance_schedule(self, step: int) -> None:
         scheduler, pace = self.state.scheduler, self.state.progress.pace
@@ -104,17 +187,13 @@ class TrainingStep:
         for _ in range(schedule_position(pace, step - 1), schedule_position(pace, step)):
             scheduler.step()
 
-    def _update_if_finite(self, loss: float) -> bool:
-        state = self.state
-        parameters = [parameter for parameter in state.learner.trainable() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            return False
-        state.progress.skipped_in_a_row = 0
+    def _gradient_norm(self) -> torch.Tensor:
+        gradients = [parameter.grad for parameter in self.state.learner.trainable() if parameter.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def _clip(self, norm: torch.Tensor) -> None:
         if self.settings.clip_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad_norm, norm)
-        state.scaler.step(state.optimizer)
-        return True
+            torch.nn.utils.clip_grads_with_norm_(self.state.learner.trainable(), self.settings.clip_grad_norm, norm)
 
     def _measure(self, done: Pass, label: torch.Tensor, unknown: torch.Tensor | None) -> list[list[float]]:
         """For each sample, the value of each training metric."""
@@ -129,22 +208,21 @@ class TrainingStep:
             measured.append([metric(channels, self.spacing).mean for metric in self.metrics.values()])
         return measured
 
-    def _over_all_ranks(
-        self,
-        slots: list[int],
-        losses: list[tuple[slice, torch.Tensor]],
-        measured: list[list[float]],
-        terms: dict[int, dict[str, float]],
-    ) -> dict[str, float]:
+    def _over_all_ranks(self, record: _Record) -> dict[str, float]:
         # One entry per slot, so that the mean is added up in the same order on any number of ranks.
         size = self.gradients.batch_size
         numbers = [0.0] * size
-        for rows, loss in losses:
-            for slot in slots[rows]:
+        terms: dict[int, dict[str, float]] = {}
+        for rows, loss, its_terms in zip(record.rows, record.losses, record.terms, strict=True):
+            slots = record.batch["slot"][rows]
+            for slot in slots:
                 numbers[slot] = loss.item()
+            if its_terms:
+                named = {name: term.item() for name, term in its_terms.items()}
+                terms |= dict.fromkeys(slots, named)
         # Then a sum and a count for each metric.
         for index in range(len(self.metrics)):
-            defined = [sample[index] for sample in measured if math.isfinite(sample[index])]
+            defined = [sample[index] for sample in record.measured if math.isfinite(sample[index])]
             numbers += [sum(defined), len(defined)]
         with self.stopwatch.measuring("communication"):
             *totals, has_terms = self.world.total([*numbers, len(terms)])
@@ -158,27 +236,26 @@ class TrainingStep:
             values[name] = total / count if count else math.nan
         return values
 
-    def _skip_or_fail(
-        self, step: int, loss: float, batch: dict[str, Any], losses: list[tuple[slice, torch.Tensor]]
-    ) -> None:
+    def _skip_or_fail(self, record: _Record, loss: float) -> None:
         """All ranks get here together, because they have the same loss and the same gradients."""
         scaler, progress = self.state.scaler, self.state.progress
         if math.isfinite(loss) and scaler.is_enabled() and scaler.get_scale() > 1:
             return  # fp16 overflowed; the scaler now tries a smaller scale.
         what = "gradient" if math.isfinite(loss) else "loss"
-        finding = f"The {what} is not finite (NaN or infinite) at step {step}, on {self._suspects(batch, losses)}."
+        finding = f"The {what} is not finite (NaN or infinite) at step {record.step}, on {self._suspects(record)}."
         progress.skipped_in_a_row += 1
         if progress.skipped_in_a_row > self.settings.max_skipped_steps:
+            progress.step = record.step - 1  # A host that runs ahead has counted it as done.
             raise RunFailed(
                 f"{finding} The step was not applied. Look at those cases, lower optimizer.lr, "
                 "or set trainer.max_skipped_steps to pass over such steps."
             )
         console.warn(f"{finding} The step is skipped.")
 
-    def _suspects(self, batch: dict[str, Any], losses: list[tuple[slice, torch.Tensor]]) -> str:
+    def _suspects(self, record: _Record) -> str:
         """The cases with the most direct evidence against them: their own input, or else their pass's loss."""
-        mine = []
-        for rows, loss in losses:
+        batch, mine = record.batch, []
+        for rows, loss in zip(record.rows, record.losses, strict=True):
             for name, image in zip(batch["case"][rows], batch["image"][rows], strict=True):
                 if not image.isfinite().all():
                     evidence = 2

@@ -1,5 +1,6 @@
 """The training loop: MONAI's trainer with medtrain's events, and the loader that gives it each step's batch."""
 
+import gc
 import logging
 import math
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
-from monai.engines import SupervisedTrainer
+from monai.engines import IterationEvents, SupervisedTrainer
 
 from medtrain.config.schema import Config
 from medtrain.distributed.world import World
@@ -24,6 +25,10 @@ from medtrain.training.step import TrainingStep
 from medtrain.training.validation import Evaluator
 
 _MOST_WORKERS = 12
+_EVENTS_OF_EACH_STEP = (
+    *(Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED),
+    *IterationEvents,
+)
 
 # The watchdog reports a job's first error; ignite would have every rank report its own.
 for _name in ("Trainer", "Evaluator"):
@@ -84,8 +89,18 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
                 self.fire_event(RunEvents.LOOP_ENDED)
             self.fire_event(RunEvents.RUN_CLOSING)
 
+    def catch_up(self) -> None:
+        self.training_step.catch_up(self)
+
+    def end(self) -> None:
+        self.catch_up()
+        super().end()
+
     def _run_steps(self) -> None:
         """ignite's loop: take a batch from the loader, give it to the training step, and fire the events."""
+        # A user's handler of each step expects that step's loss, and may be on one rank alone.
+        is_watched = any(self._event_handlers.get(event) for event in _EVENTS_OF_EACH_STEP)
+        self.training_step.runs_ahead = not self._world.vote(is_watched or not self.training_step.may_run_ahead)[0]
         # Added only now, so that they follow every handler that a user has attached since the trainer was built.
         # A step's checkpoint then holds all that those handlers did in the step.
         self.add_event_handler(Events.STARTED, self._after_start)
@@ -102,8 +117,10 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
     def _after_iteration(self) -> None:
         step = self.state.iteration
         if step % self.state.epoch_length == 0:
+            self.catch_up()
             return  # The step ends after the epoch's handlers.
         if step >= self._progress.last_step:
+            self.catch_up()
             self.should_terminate_single_epoch = True  # A short last epoch gets its event too.
             return
         self._end_step()
@@ -153,6 +170,10 @@ class StepLoader:
                 if step not in steps:
                     # This happens again only if the last step has moved beyond those that the workers were given.
                     steps = range(step, self.progress.last_step + 1)
+                    if self.workers:
+                        # A forked worker would inherit the networks that were only tried, and crash in freeing their
+                        # GPU tensors.
+                        gc.collect()
                     batches = step_loader(self.sampler, steps, self.workers, self.world)
                 batch = self._next(batches)
             self.seeder.before_step(step)

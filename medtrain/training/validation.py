@@ -23,7 +23,7 @@ from medtrain.handlers.validate import ValidationResult
 from medtrain.handlers.vote import StopsByVote
 from medtrain.imaging.preview import overlay
 from medtrain.imaging.volumes import Volume, read_grid
-from medtrain.inference.segmenter import Segmenter
+from medtrain.inference.segmenter import Segmenter, slab_bytes_on
 from medtrain.nn.precision import inference_dtype
 from medtrain.nn.targets import Targets
 from medtrain.patches.seeds import Purpose, generator, seed_globals
@@ -83,6 +83,8 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
             autocast_dtype=inference_dtype(experiment.config.trainer.precision, world.device),
             map_batches=self._map_batches,
         )
+        # The same on all ranks, which may share a case's windows.
+        self._segmenter.slab_bytes = min(world.gather(slab_bytes_on(world.device)))
         super().__init__(
             device=world.device,
             val_data_loader=[{"case": [name]} for name in self._run_here],

@@ -118,8 +118,9 @@ def test_report_b_deep_supervision_with_nine_patches_on_two_ranks(jobs):
     job = recorded(jobs, "run", "model=dynunet", "trainer.batch_size=9", ranks=2)
 
     def objective(network, image, label):
-        main, auxiliary = network(image).unbind(1)
-        return (2 * DICE(main, label) + DICE(auxiliary, label)) / 3
+        main, enlarged = network(image).unbind(1)
+        auxiliary, its_label = enlarged[:, :, ::2, ::2, ::2], label[:, :, 1::2, 1::2, 1::2]
+        return (2 * DICE(main, label) + DICE(auxiliary, its_label)) / 3
 
     network = DynUNet(3, 2, 3, [3, 3, 3], [1, 2, 2], [2, 2], filters=[8, 16, 32], deep_supervision=True)
     steps = assert_follows_plain_pytorch(job, network, objective)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import assert_same_bits, component
+from jobs import assert_same_bits, component, history, summary
 
 pytestmark = pytest.mark.gpu
 launchers = pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
@@ -64,3 +64,23 @@ def test_a_stray_collective_that_does_not_block_the_host_is_named(jobs, action):
     job = start(jobs, "run", *fault, "launch.stall_timeout=60s").wait(1)
     assert "rank 1 waits in all_reduce" in job.output, job.output
     assert "plugins.py" in job.output
+
+
+def test_an_unset_batch_uses_every_rank_and_the_wait_for_nccl_is_communication(jobs):
+    job = start(jobs, "run", "trainer.batch_size=null", *component("objective", "SlowOnOneGpu"), ranks=3).wait()
+    assert "trainer.batch_size=3: for 3 ranks" in job.output
+    assert "idle" not in job.output
+    seconds = summary(job.run)["seconds"]
+    assert seconds["communication"] > 0.5 * 12 * 0.2  # Rank 1 holds up each step for 0.2 s or more.
+
+
+def test_a_loss_that_is_not_finite_on_one_gpu_is_skipped_on_all(jobs):
+    job = start(jobs, "run", *component("objective", "InfiniteOnOneRank"), "trainer.max_skipped_steps=1").wait()
+    assert [row["step"] for row in history(job.run) if row["loss"] is None] == [3]
+
+
+def test_two_ranks_on_one_visible_gpu_are_refused(jobs):
+    job = jobs.train(
+        "run", "launch.device=cuda", ranks=2, launcher="torchrun", environment={"CUDA_VISIBLE_DEVICES": "0"}
+    )
+    assert "Ranks 0, 1 would share one GPU" in job.wait(1).output

@@ -19,7 +19,7 @@ def test_real_use_lies_within_the_limits():
     whole_body = case_stats((512, 512, 2000), spacing=(0.98, 0.98, 1.0))
     require_cases_fit({"a": case_stats((300, 300, 100)), "b": whole_body}, small_plan(), 2**31, 16 * GIB)
     plan = small_plan(patch_size=(192, 192, 192), planned_unet=True, features=(32, 64, 128))
-    require_batch_fits(plan, ranks=1, at_once=2, host_memory=16 * GIB, device_memory=8 * GIB)
+    require_batch_fits(plan, ranks=1, host_memory=16 * GIB)
 
 
 @pytest.mark.parametrize("setting", ["data.patch_size=[8192,8192,8192]", "trainer.batch_size=1000000000000"])

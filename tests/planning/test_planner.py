@@ -13,7 +13,6 @@ from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.describe import describe_plan
 from medtrain.planning.plan import Normalization, Plan
-from medtrain.planning.planner import Hardware
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 CENTRE = (0.5, 0.5, 0.5)
@@ -71,11 +70,11 @@ def test_the_recipe_follows_the_device_and_its_memory():
         250,
         1,
     )
-    assert math.prod(plan_for([LARGE] * 40, Hardware("cuda", 6 * 2**30)).patch_size) < 128**3
-    assert plan_for([LARGE] * 40, Hardware("cuda", 80 * 2**30)).batch_size > large.batch_size
+    assert math.prod(plan_for([LARGE] * 40, replace(GPU, room=128**3)).patch_size) < 128**3
+    assert plan_for([LARGE] * 40, replace(GPU, room=5 * 128**3)).batch_size == 4 < large.batch_size
 
 
-def test_validation_cases_and_ranks_change_nothing():
+def test_validation_cases_and_launch_settings_change_nothing():
     odd = replace(LARGE, spacing=(3.0, 3.0, 9.0), intensity_range=((-1024.0, 3000.0),))
     assert plan_for(unseen=[odd] * 5, launch=LaunchConfig(nproc=7)) == plan_for()
 

@@ -76,3 +76,13 @@ def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
     longer = [*own_config, f"trainer.max_steps={ended['max_steps'] + 3}"]
     assert medtrain.train(medtrain.load_config(killed.run / "config.yaml", longer))["step"] == ended["max_steps"] + 3
     assert history(killed.run)[-1]["lr"] > 0
+
+
+def test_the_timing_leaves_the_run_untouched(train, tmp_path, monkeypatch, capsys):
+    """The run is made by the process that was timed, and its repeat times nothing. The network would show a leak."""
+    monkeypatch.setattr("medtrain.training.budget._TIMED_SECONDS", 0)
+    timed = train("trainer.budget=0.2s", "model.dropout=0.2", "model.norm=batch", name="timed")
+    assert "Timing a few steps" in capsys.readouterr().out
+    medtrain.train(medtrain.load_config(timed / "config.yaml", [f"run.dir={tmp_path / 'again'}"]))
+    assert "Timing" not in capsys.readouterr().out
+    assert_same_bits(tmp_path / "again", timed)

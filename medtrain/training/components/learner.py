@@ -1,5 +1,6 @@
 """The network, the loss and the objective as one module."""
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -9,9 +10,11 @@ from medtrain.distributed.whole_batch import synchronise_batch_norms
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.nn.freezing import freeze
+from medtrain.nn.heads import keep_heads_small
 from medtrain.nn.layout import is_channels_last
 from medtrain.nn.losses import Criterion, DiceCrossEntropy, needs_whole_batch
 from medtrain.nn.network import build_network, check_fit
+from medtrain.nn.objectives import Consistency, Supervised
 from medtrain.nn.precision import autocast_dtype
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
@@ -28,7 +31,8 @@ def fresh_network(config: Config, plan: Plan, world: World) -> tuple[nn.Module, 
 
 
 def build_criterion(config: Config, plan: Plan) -> Criterion:
-    offered = {"output_names": plan.output_names} if is_kind_of("loss", config.loss, DiceCrossEntropy) else {}
+    from_plan = {"output_names": plan.output_names, "in_slabs": plan.loss_in_slabs}
+    offered = from_plan if is_kind_of("loss", config.loss, DiceCrossEntropy) else {}
     loss = instantiate("loss", config.loss, offered=offered)
     if not callable(loss):
         raise UserError(f"loss._target_ gave a {type(loss).__name__}, which cannot be called with (logits, target).")
@@ -38,17 +42,22 @@ def build_criterion(config: Config, plan: Plan) -> Criterion:
     return Criterion(loss, plan.activation, plan.labels.ignore is not None, whole_batch)
 
 
+def learner_around(
+    network: nn.Module, frozen_layers: list[nn.Module], config: Config, plan: Plan, dtype: torch.dtype | None
+) -> Learner:
+    criterion, objective = build_criterion(config, plan), instantiate("objective", config.objective)
+    # Another objective may count on the stack.
+    is_own = type(objective) in (Supervised, Consistency)
+    if plan.heads_at_own_size and is_own and "deep_supr_output" not in config.model:
+        keep_heads_small(network)
+    return Learner(network, criterion, objective, dtype, is_channels_last(network), frozen_layers)
+
+
 def build_learner(config: Config, plan: Plan, world: World) -> Learner:
     settings = config.trainer
     network, frozen_layers = fresh_network(config, plan, world)
-    learner = Learner(
-        network,
-        build_criterion(config, plan),
-        instantiate("objective", config.objective),
-        autocast_dtype(settings.precision, world.device),
-        is_channels_last(network),
-        frozen_layers,
-    ).to(world.device)
+    dtype = autocast_dtype(settings.precision, world.device)
+    learner = learner_around(network, frozen_layers, config, plan, dtype).to(world.device)
     if not learner.trainable():
         fix = (
             "Take a pattern out of trainer.freeze" if settings.freeze else "Check model._target_ and its requires_grad"

@@ -20,13 +20,16 @@ from medtrain.distributed.whole_batch import batch_norms
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.handlers.metrics import STAGES, build_metrics, channels_of
+from medtrain.memory import advising_on_memory
 from medtrain.nn.heads import main_head
 from medtrain.nn.losses import Criterion, DiceCrossEntropy
 from medtrain.nn.network import check_fit
 from medtrain.nn.objectives import Consistency, Supervised
+from medtrain.nn.precision import naming_inexact_operations
 from medtrain.nn.schedules import Schedule
 from medtrain.nn.targets import Targets
 from medtrain.patches.sampling import PatchSampler
+from medtrain.planning.limits import way_to_smaller_steps
 from medtrain.planning.plan import Plan
 from medtrain.training.components import losses
 from medtrain.training.components.learner import build_criterion, build_learner
@@ -48,11 +51,12 @@ _SPENT_RATE = 1e-3
 """Of the highest rate so far."""
 
 
+@naming_inexact_operations()
 def try_components(experiment: Experiment, world: World) -> Experiment:
     """The experiment with what its config left out filled in. Raises `UserError` for a part that would fail or harm."""
     plan = experiment.plan
     config = replace(experiment.config, transforms=completed_transforms(experiment.config.transforms))
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), advising_on_memory(way_to_smaller_steps(config.trainer, world.size)):
         warnings.simplefilter("ignore")  # The libraries will repeat theirs in the first step.
         learner = build_learner(config, plan, world)
         check_fit(learner.network, config.model, plan, world.device)

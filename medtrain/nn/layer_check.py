@@ -1,0 +1,135 @@
+"""Comparing a network's layers, as they are set up for speed, with torch's plain ones in float32.
+
+A layer at a time, because the gradient of a whole deep network differs widely in half precision with nothing wrong.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from medtrain import console, heartbeat
+from medtrain.config.schema import Config, TrainerConfig
+from medtrain.nn.layout import is_channels_last
+from medtrain.nn.network import build_network, check_fit
+from medtrain.nn.precision import autocast_dtype
+from medtrain.planning.plan import Plan
+
+TOLERANCE = 0.05
+"""Of a result's norm. bfloat16 is off by a tenth of this, and a faulty kernel by much more."""
+_KINDS = (nn.Conv3d, nn.ConvTranspose3d, nn.Linear, nn.BatchNorm3d, nn.InstanceNorm3d, nn.GroupNorm)
+_FEWEST_VOXELS = 64
+"""Over fewer, a norm's gradient is mostly rounding."""
+
+
+def sound_layer_settings(
+    config: Config,
+    plan: Plan,
+    device: torch.device,
+    for_training: bool,
+    on_any_rank: Callable[[str | None], str | None] = lambda fault: fault,
+) -> TrainerConfig:
+    """`config.trainer` with the plain path in place of a default layout or precision that fails, and a warning."""
+    settings = config.trainer
+    plain = build_network(config.model, plan, device, channels_last=False)
+    check_fit(plain, config.model, plan, device)
+    shapes = _input_shapes(plain, torch.zeros(1, plan.network_channels, *plan.patch_size, device=device))
+
+    def fault_with(**changes: Any) -> str | None:
+        tried = replace(settings, **changes)
+        fast = build_network(config.model, plan, device, tried.channels_last)
+        with torch.set_grad_enabled(for_training):
+            return on_any_rank(_first_fault(fast, plain, shapes, autocast_dtype(tried.precision, device), device))
+
+    if not (fault := fault_with()):
+        return settings
+    fallbacks: list[dict[str, Any]] = []
+    if settings.channels_last is None:
+        fallbacks.append({"channels_last": False})
+    if settings.precision == "auto":
+        fallbacks += [{"precision": "fp32"}, *(each | {"precision": "fp32"} for each in fallbacks)]
+    for changes in fallbacks:
+        if not fault_with(**changes):
+            named = " and ".join(f"trainer.{name}={str(value).lower()}" for name, value in changes.items())
+            console.warn(f"{fault}. medtrain falls back on {named}, which is slower and may need more memory.")
+            return replace(settings, **changes)
+    console.warn(f"{fault}, so the result may be wrong. Try trainer.channels_last=false and trainer.precision=fp32.")
+    return settings
+
+
+def _input_shapes(network: nn.Module, image: torch.Tensor) -> dict[str, torch.Size]:
+    """By name, one stock layer of each form with the shape of its input."""
+    found: dict[tuple[str, torch.Size], str] = {}
+
+    def note(name: str, layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if len(inputs) == 1 and inputs[0].shape[2:].numel() >= _FEWEST_VOXELS:
+            found.setdefault((repr(layer), inputs[0].shape), name)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, layer in network.named_modules():
+            if isinstance(layer, _KINDS) and type(layer).__module__.startswith(("torch.nn.modules.", "medtrain.")):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+        network.eval()(image)
+    return {name: shape for (_, shape), name in found.items()}
+
+
+def _first_fault(
+    fast: nn.Module, plain: nn.Module, shapes: dict[str, torch.Size], dtype: torch.dtype | None, device: torch.device
+) -> str | None:
+    """What is wrong with the first layer of `fast` whose output or gradients are not those of its twin in `plain`."""
+    fast.load_state_dict(plain.state_dict())
+    layout = torch.channels_last_3d if is_channels_last(fast) else torch.contiguous_format
+    for name, shape in shapes.items():
+        ours, theirs = fast.get_submodule(name), plain.get_submodule(name)
+        heartbeat.beat()
+        # A large layer's twin in float32 may not fit where the run itself does.
+        with suppress(torch.OutOfMemoryError):
+            if fault := _fault_of(ours, theirs, _noise(shape, device, seed=0), dtype, layout):
+                return f"The layer '{name}' ({type(ours).__name__}) {fault}"
+    return None
+
+
+def _fault_of(
+    ours: nn.Module, theirs: nn.Module, features: torch.Tensor, dtype: torch.dtype | None, layout: torch.memory_format
+) -> str | None:
+    expected = _results(theirs, features, None)
+    features = features.contiguous(memory_format=layout) if features.ndim == 5 else features
+    try:
+        results = _results(ours, features.to(dtype or features.dtype), dtype)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"fails ({str(error).strip().splitlines()[0]})"
+    differing = [what for what, wanted in expected.items() if not agrees(results[what], wanted)]
+    return f"gives another {differing[0]} than plain torch does" if differing else None
+
+
+def agrees(result: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """A NaN never does."""
+    return bool((result.to(wanted) - wanted).norm() <= TOLERANCE * wanted.norm())
+
+
+def _results(layer: nn.Module, features: torch.Tensor, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+    for_training = torch.is_grad_enabled()
+    layer.train(for_training).requires_grad_(for_training)
+    features, weights = features.detach().requires_grad_(for_training), list(layer.parameters())
+    with torch.autocast(features.device.type, dtype, enabled=dtype is not None):
+        output = layer(features)
+    if not for_training:
+        return {"output": output}
+    upstream = torch.empty_like(output).copy_(_noise(output.shape, output.device, seed=1))
+    of_input, *of_weights = torch.autograd.grad(output, [features, *weights], upstream)
+    results = {"output": output.detach(), "gradient of its input": of_input}
+    if weights:
+        results["gradient of its weights"] = torch.cat([gradient.flatten() for gradient in of_weights])
+    return results
+
+
+def _noise(shape: torch.Size, device: torch.device, seed: int) -> torch.Tensor:
+    """In float32, with values that half precision holds as they are."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).bfloat16().float()

@@ -1,0 +1,139 @@
+"""Memory, the start-up check and a host that runs ahead, on one real GPU: `make test-gpu`."""
+
+import gc
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from jobs import component, history, summary
+from plans import GPU, case_stats, dataset_of, label_set, plan_for
+
+import medtrain
+from medtrain.handlers.events import RunEvents
+from medtrain.inference.segmenter import SLAB_BYTES
+from medtrain.nn import gpu_kernels
+from medtrain.nn.precision import numerics
+from medtrain.planning.planner import Hardware
+from medtrain.training.components.learner import build_learner
+from medtrain.training.components.optimizers import build_optimizer
+from medtrain.training.device_check import with_sound_defaults
+from medtrain.training.experiment import with_plan
+from medtrain.training.sizing import fitted_plan, step_memory
+
+pytestmark = pytest.mark.gpu
+GIB = 2**30
+DEVICE = torch.device("cuda", 0)
+WORLD = SimpleNamespace(device=DEVICE, size=1, gather=lambda value: [value])
+LARGE = [case_stats((512, 512, 400))] * 4
+ONE_GPU = ["launch.device=cuda", "launch.nproc=1"]
+
+
+def config_with(*overrides):
+    return medtrain.load_config(overrides=["data.root=.", *overrides])
+
+
+@pytest.fixture
+def shrink_card():
+    def shrink(size):
+        total = torch.cuda.get_device_properties(DEVICE).total_memory
+        if size > total:
+            pytest.skip("this GPU is smaller")
+        gc.collect()
+        torch.cuda.empty_cache()
+        # The driver's own share is outside what torch's allocator counts.
+        torch.cuda.set_per_process_memory_fraction((size - GIB / 2) / total, DEVICE)
+
+    yield shrink
+    torch.cuda.set_per_process_memory_fraction(1.0, DEVICE)
+
+
+@pytest.mark.parametrize("model", ["auto", "dynunet"])
+@pytest.mark.parametrize("classes", [2, 60, 120])
+@pytest.mark.parametrize("card", [8, 24, 79])
+def test_a_plan_trains_within_its_card_and_near_its_count(shrink_card, card, classes, model):
+    shrink_card(card * GIB)
+    config = config_with(f"model={model}")
+    plan = fitted_plan(dataset_of(LARGE, label_set(*range(1, classes))), config, Hardware("cuda", card * GIB))
+    config = with_plan(config, plan)
+    image = torch.randn(plan.batch_size, plan.network_channels, *plan.patch_size, device=DEVICE)
+    target = torch.randint_like(image[:, :1], classes)
+    with numerics(False, DEVICE):
+        learner = build_learner(config, plan, WORLD)
+        optimizer = build_optimizer(config.optimizer, learner)
+        for _ in range(3):
+            torch.cuda.reset_peak_memory_stats()  # In the first step, cuDNN's tuning takes whatever is free.
+            optimizer.zero_grad()
+            learner(image, target).loss.backward()
+            optimizer.step()
+    counted = step_memory(config, plan, plan.batch_size, "cuda").total
+    assert torch.cuda.max_memory_allocated() == pytest.approx(counted, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["optimizer=muon", "model.norm=batch"], ["model=dynunet"], ["model=segresnet"]], ids=" ".join
+)
+def test_this_gpu_passes_the_start_up_check(settings):
+    config = config_with(*settings)
+    plan = plan_for(LARGE, GPU, model=config.model)
+    config = with_plan(config, plan)
+    with numerics(False, DEVICE):
+        assert with_sound_defaults(config, plan, WORLD) == config
+
+
+def test_a_run_and_its_prediction_fall_back_from_a_faulty_layer(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_kernels, "_instance_norm", lambda _, features: -features)
+    settings = [*ONE_GPU, f"run.dir={tmp_path / 'run'}", "model.norm=instance"]
+    assert medtrain.train(medtrain.load_config("demo", settings))["dice"]["mean"] > 0.8
+    assert "trainer.channels_last=false" in capsys.readouterr().out
+    medtrain.Predictor(tmp_path / "run", device="cuda")
+    assert "trainer.channels_last=false" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_host_never_waits_for_the_step_that_it_has_just_queued(tmp_path, optimizer):
+    settings = [*ONE_GPU, f"run.dir={tmp_path}", f"optimizer={optimizer}", "trainer.steps_per_epoch=100"]
+    with medtrain.build_engines(medtrain.load_config("demo", [*settings, "trainer.max_steps=12"])) as engines:
+
+        @engines.trainer.on(RunEvents.STEP_ENDED)
+        def forbid_waiting(trainer):
+            torch.cuda.set_sync_debug_mode("error" if 3 <= trainer.state.iteration < 10 else "default")
+
+        try:
+            engines.run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert engines.trainer.training_step.runs_ahead
+        assert engines.evaluator._segmenter.slab_bytes == torch.cuda.mem_get_info()[1] // 4 != SLAB_BYTES
+    assert [row["step"] for row in history(tmp_path)] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_device_skips_the_steps_that_the_host_would(jobs, optimizer):
+    settings = [*ONE_GPU, *component("transforms", "Poison", case="organs_003"), "trainer.max_skipped_steps=3"]
+    settings += [f"optimizer={optimizer}", "model.norm=batch", "trainer.precision=fp32"]
+    runs = [jobs.train(flag, *settings, f"trainer.run_ahead={flag}").wait().run for flag in ("true", "false")]
+    ahead, waiting = ([row["loss"] for row in history(run)] for run in runs)
+    assert None in waiting
+    assert ahead == pytest.approx(waiting, rel=2e-2)
+
+
+def test_a_budget_is_timed_and_then_fed_by_forked_workers(jobs):
+    job = jobs.start("train", "+config=demo", *ONE_GPU, "trainer.budget=20s", "data.workers=2", "run.dir=run").wait()
+    assert "Warning" not in job.output
+    assert summary(jobs.folder / "run")["dice"]["mean"] > 0.8
+    assert json.loads((jobs.folder / "run" / "plan.json").read_text())["budget"] == "20s"
+
+
+def test_exact_mode_names_the_operation_that_a_gpu_cannot_repeat(jobs):
+    loss = component("loss", "monai.losses.DiceCELoss")
+    assert "`nll_loss" in jobs.train("run", *ONE_GPU, "trainer.exact=true", *loss).wait(2).output
+
+
+def test_a_step_that_runs_out_names_the_setting(shrink_card, tmp_path):
+    shrink_card(GIB)
+    config = medtrain.load_config("demo", [*ONE_GPU, f"run.dir={tmp_path}"])
+    config = replace(config, trainer=replace(config.trainer, batch_size=2048))
+    with pytest.raises(torch.OutOfMemoryError, match=r"trainer\.accumulation=2"):
+        medtrain.train(config)
