@@ -1,5 +1,6 @@
 """The planned network: a residual U-Net that spends its time where it is cheap."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ class PlannedUNet(nn.Module):
 
         self.upsampling, self.decoder = nn.ModuleList(), nn.ModuleList()
         for level, width in enumerate(widths[:-1]):
-            self.upsampling.append(_upsampling(widths[level + 1], width, pooling[level + 1]))
+            self.upsampling.append(_Upsampling(widths[level + 1], width, pooling[level + 1]))
             self.decoder.append(nn.Sequential(_convolution(width, width, kernels[level], norm), nn.ReLU(inplace=True)))
 
         last_width, self.detail = widths[0], None
@@ -92,7 +93,7 @@ class PlannedUNet(nn.Module):
             skips.append(features)
         coarse: list[torch.Tensor] = []
         for level in reversed(range(len(self.decoder))):
-            features = self.decoder[level](self.upsampling[level](features) + skips[level])
+            features = self.decoder[level](self.upsampling[level](features, skips[level]))
             if self.training and 0 < level < len(self.heads):
                 coarse.insert(0, self.heads[level](features))
         if self.detail is not None:
@@ -109,8 +110,24 @@ def _convolution(before: int, after: int, kernel: Any, norm: str, stride: Any = 
     return nn.Sequential(layer, nn.BatchNorm3d(after) if norm == "batch" else nn.InstanceNorm3d(after, affine=True))
 
 
-def _upsampling(before: int, after: int, stride: Any) -> nn.Module:
-    return nn.ConvTranspose3d(before, after, stride, stride)
+class _Upsampling(nn.ConvTranspose3d):
+    """A transposed convolution whose kernel is its stride, added to the features that are already at the finer level.
+
+    It is computed as a matrix product, because on a CPU torch's own hands its gradient back with the channels first,
+    which slows every layer before it.
+    """
+
+    def __init__(self, before: int, after: int, stride: Any) -> None:
+        super().__init__(before, after, stride, stride)
+
+    def forward(self, coarse: torch.Tensor, fine: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        bias: Any = self.bias
+        weight = self.weight.movedim(1, -1).flatten(1)
+        blocks = nn.functional.linear(coarse.movedim(1, -1), weight.T, bias.repeat(math.prod(self.stride)))
+        # From a block of fine voxels per coarse voxel, to each axis of the blocks beside its axis of the volume.
+        blocks = blocks.unflatten(-1, (*self.stride, -1)).permute(0, 1, 4, 2, 5, 3, 6, 7)
+        fine = fine.movedim(1, -1)
+        return (fine.reshape(blocks.shape) + blocks).reshape(fine.shape).movedim(-1, 1)
 
 
 class _ResidualBlock(nn.Module):
@@ -133,12 +150,12 @@ class _Detail(nn.Module):
 
     def __init__(self, in_channels: int, coarse_width: int, width: int, stride: Edges) -> None:
         super().__init__()
-        self.upsampling = _upsampling(coarse_width, width, stride)
+        self.upsampling = _Upsampling(coarse_width, width, stride)
         kernel: Any = tuple(3 if step > 1 else 1 for step in stride)
         self.edges = nn.Conv3d(in_channels, width, kernel, padding=tuple(edge // 2 for edge in kernel), bias=False)
 
     def forward(self, features: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-        return (self.upsampling(features) + self.edges(image)).relu_()
+        return self.upsampling(features, self.edges(image)).relu()
 
 
 class _Head(nn.Linear):
