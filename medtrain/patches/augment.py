@@ -1,6 +1,6 @@
 """The default augmentation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,22 @@ from scipy.spatial.transform import Rotation
 
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.imaging.resampling import resize
+from medtrain.patches.on_device import PendingPatch
+from medtrain.patches.patch import PatchSource
 from medtrain.planning.mirroring import mirror_chances
 from medtrain.planning.resolution import THICK_SLICE_RATIO
 
 _WARP_CHANCE = 0.5
+INTENSITY_CHANGES = {
+    "noise": (0.1, 0, 0.2),
+    "blur": (0.1, 0.5, 1.0),
+    "gain": (0.15, 0.75, 1.25),
+    "contrast": (0.15, 0.75, 1.25),
+    "resolution": (0.125, 0.5, 1.0),
+    "inverted gamma": (0.1, 0.7, 1.5),
+    "gamma": (0.3, 0.7, 1.5),
+}
+"""In the order in which they apply: the chance at full strength, and the least and the most amount."""
 
 
 class Augment:
@@ -21,8 +33,9 @@ class Augment:
 
     `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies.
 
-    It is best first in a `Compose`, where a rotation can fill the patch's corners from its volume. The arithmetic is
-    NumPy's, whose sums, unlike torch's, do not change with the number of threads.
+    By itself, it leaves the work to the training device. In a `Compose` it is called in the loader, and is best first,
+    where a rotation can fill the patch's corners from its volume. The arithmetic is then NumPy's, whose sums, unlike
+    torch's, do not change with the number of threads.
     """
 
     def __init__(
@@ -47,12 +60,16 @@ class Augment:
         if matrix is not None:
             image, label = sample["source"].holding(image, label).cut_warped(matrix)
         image = torch.from_numpy(np.stack([self._vary_intensity(channel, random) for channel in np.asarray(image)]))
-        if flips := [axis for axis, chance in self._mirror_chances.items() if random.random() < chance]:
+        if flips := self._flips(random):
             image, label = image.flip(flips), label.flip(flips)
         return {**sample, "image": image, "label": label}
 
-    def _happens(self, chance: float, random: np.random.Generator) -> bool:
-        return random.random() < chance * self.strength
+    def draw(self, source: PatchSource, random: np.random.Generator) -> PendingPatch:
+        """The numbers of one augmentation, with the voxels that it needs."""
+        matrix = self._warp(random, np.array(source.spacing), source.slice_axis) if self.strength else None
+        image, label, warp = (*source.cut(), None) if matrix is None else source.box_for(matrix)
+        changes = [list(self._changes(random)) for _ in image]
+        return PendingPatch(image, label, source.size, warp, self._flips(random), changes, int(random.integers(2**32)))
 
     def _warp(self, random: np.random.Generator, spacing: np.ndarray, slice_axis: int | None) -> np.ndarray | None:
         if random.random() >= _WARP_CHANCE:
@@ -67,24 +84,41 @@ class Augment:
             scales[slice_axis] = 1
         return Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * scales
 
+    def _changes(self, random: np.random.Generator) -> Iterator[tuple[str, float]]:
+        """One channel's changes of intensity, each drawn only when it is asked for."""
+        for name, (chance, least, most) in INTENSITY_CHANGES.items():
+            if random.random() < chance * self.strength:
+                yield name, random.uniform(least, most)
+
+    def _flips(self, random: np.random.Generator) -> list[int]:
+        return [axis for axis, chance in self._mirror_chances.items() if random.random() < chance]
+
     def _vary_intensity(self, channel: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        if self._happens(0.1, random):
-            channel = channel + random.uniform(0, 0.2) * random.standard_normal(channel.shape, dtype=np.float32)
-        if self._happens(0.1, random):
-            channel = gaussian_filter(channel, random.uniform(0.5, 1.0))
-        if self._happens(0.15, random):
-            channel = channel * random.uniform(0.75, 1.25)
-        if self._happens(0.15, random):
-            mean = channel.mean()
-            channel = np.clip(mean + (channel - mean) * random.uniform(0.75, 1.25), channel.min(), channel.max())
-        if self._happens(0.125, random):
-            coarse = np.ceil(np.multiply(channel.shape, random.uniform(0.5, 1.0))).astype(int).tolist()
-            channel = resize(resize(channel, coarse), channel.shape)
-        if self._happens(0.1, random):
-            channel = -_gamma(-channel, random.uniform(0.7, 1.5))
-        if self._happens(0.3, random):
-            channel = _gamma(channel, random.uniform(0.7, 1.5))
+        for name, amount in self._changes(random):
+            channel = changed(channel, name, amount, random)
         return channel
+
+
+def changed(channel: np.ndarray, name: str, amount: float, random: np.random.Generator) -> np.ndarray:
+    """What `on_device` does with torch. Stored runs depend on these very bits."""
+    match name:
+        case "noise":
+            return channel + amount * random.standard_normal(channel.shape, dtype=np.float32)
+        case "blur":
+            return gaussian_filter(channel, amount)
+        case "gain":
+            return channel * amount
+        case "contrast":
+            mean = channel.mean()
+            return np.clip(mean + (channel - mean) * amount, channel.min(), channel.max())
+        case "resolution":
+            coarse = np.ceil(np.multiply(channel.shape, amount)).astype(int).tolist()
+            return resize(resize(channel, coarse), channel.shape)
+        case "inverted gamma":
+            return -_gamma(-channel, amount)
+        case "gamma":
+            return _gamma(channel, amount)
+    raise ValueError(f"there is no change of intensity named {name!r}")
 
 
 def _gamma(channel: np.ndarray, exponent: float) -> np.ndarray:

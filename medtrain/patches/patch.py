@@ -36,11 +36,9 @@ class PatchSource:
 
         Warping a patch that is already cut would fill its corners with nothing; this fills them from the volume.
         """
-        spacing, half = np.array(self.spacing), (np.array(self.size) - 1) / 2
-        in_voxels = matrix * spacing[None, :] / spacing[:, None]
-        centre, reach = self.corner + half, (np.abs(in_voxels) * half).sum(axis=1)
-        corner = np.floor(centre - reach).astype(int)
-        extent = np.ceil(centre + reach).astype(int) - corner + 1
+        in_voxels, half = self._in_voxels(matrix), (np.array(self.size) - 1) / 2
+        centre = self.corner + half
+        corner, extent = self._reach(in_voxels)
         offsets = np.ix_(*(np.arange(edge) - middle for edge, middle in zip(self.size, half, strict=True)))
         grid = np.empty((1, *self.size, 3), dtype=np.float32)
         for axis, row in enumerate(in_voxels):
@@ -53,6 +51,27 @@ class PatchSource:
 
         image, label = self._box(corner, extent.tolist())
         return sample(image, "bilinear"), sample(label, "nearest")
+
+    def box_for(self, matrix: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The part of both volumes that `cut_warped` would read, and the 3×4 warp into it, for a device to apply."""
+        in_voxels = self._in_voxels(matrix)
+        corner, extent = self._reach(in_voxels)
+        start, stop = np.maximum(corner, 0), np.minimum(corner + extent, self.label.shape)
+        inside: Any = (..., *map(slice, start, stop))
+        warp = np.column_stack([in_voxels, self.corner + (np.array(self.size) - 1) / 2 - start])
+        image, label = (torch.from_numpy(np.array(volume[inside], order="C")) for volume in (self.image, self.label))
+        return image, label[None], torch.from_numpy(warp).float()
+
+    def _in_voxels(self, matrix: np.ndarray) -> np.ndarray:
+        spacing = np.array(self.spacing)
+        return matrix * spacing[None, :] / spacing[:, None]
+
+    def _reach(self, in_voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The corner and the extent of the box around the warped patch."""
+        half = (np.array(self.size) - 1) / 2
+        centre, reach = self.corner + half, (np.abs(in_voxels) * half).sum(axis=1)
+        corner = np.floor(centre - reach).astype(int)
+        return corner, np.ceil(centre + reach).astype(int) - corner + 1
 
     def _box(self, corner: np.ndarray, size: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
         start, stop = np.maximum(corner, 0), np.minimum(corner + size, self.label.shape)

@@ -14,10 +14,11 @@ from medtrain.errors import UserError
 from medtrain.patches.augment import Augment
 from medtrain.patches.cache import CaseCache
 from medtrain.patches.cache_entry import CachedCase
+from medtrain.patches.on_device import PendingPatch, finished
 from medtrain.patches.patch import PatchSource
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
-from medtrain.planning.position import position_channels
+from medtrain.planning.position import position_lines
 
 _POSITION_NOISE = 0.01
 """Of the scan's extent."""
@@ -29,16 +30,31 @@ def _case_order(seed: int, cases: int, sweep: int) -> np.ndarray:
 
 
 class PatchSampler(Dataset):
-    """Item `step` (counted from 1) is the given slots of that step's batch."""
+    """Item `step` (counted from 1) is the given slots of that step's batch.
+
+    With `leaves_pending`, the default augmentation is drawn and not yet applied: `on_device.finished` does that.
+    """
 
     def __init__(
-        self, cache: CaseCache, names: Sequence[str], plan: Plan, transform: Callable, seed: int, slots: Sequence[int]
+        self,
+        cache: CaseCache,
+        names: Sequence[str],
+        plan: Plan,
+        transform: Callable,
+        seed: int,
+        slots: Sequence[int],
+        leaves_pending: bool = False,
     ) -> None:
         self._cache, self._names, self._plan = cache, sorted(names), plan
         self._labelled = [name for name in self._names if cache.has_foreground(name)]
         self._transform, self._seed, self._slots = transform, seed, list(slots)
+        self._leaves_pending = leaves_pending
 
     def __getitem__(self, step: int) -> dict[str, Any]:
+        if self._plan.augments_on_device and type(self._transform) is Augment:
+            names, patches = zip(*(self._pending(step, slot, self._transform) for slot in self._slots), strict=True)
+            batch = {"pending": list(patches), "case": list(names), "slot": self._slots}
+            return batch if self._leaves_pending else finished(batch, torch.device("cpu"))
         names, images, labels = zip(*(self._sample(step, slot) for slot in self._slots), strict=True)
         if len({tensor.shape[1:] for tensor in images + labels}) > 1:
             raise UserError(
@@ -50,9 +66,9 @@ class PatchSampler(Dataset):
 
     def untransformed(self, step: int) -> list[dict[str, Any]]:
         """What the transform is given for each slot."""
-        return [self._cut(step, slot)[0] for slot in self._slots]
+        return [_as_sample(*self._place(step, slot)[:2]) for slot in self._slots]
 
-    def _cut(self, step: int, slot: int) -> tuple[dict[str, Any], np.random.Generator]:
+    def _place(self, step: int, slot: int) -> tuple[str, PatchSource, np.random.Generator]:
         plan = self._plan
         position = (step - 1) * plan.batch_size + slot
         sweep, index = divmod(position, len(self._names))
@@ -65,25 +81,36 @@ class PatchSampler(Dataset):
             name = self._labelled[random.integers(len(self._labelled))]
         case = self._cache.open(name)
         corner = _corner(case, plan, on_foreground, random)
-        source = PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis)
-        image, label = source.cut()
-        return {"image": image, "label": label, "case": name, "source": source}, random
+        return name, PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis), random
+
+    def _pending(self, step: int, slot: int, augment: Augment) -> tuple[str, PendingPatch]:
+        name, source, random = self._place(step, slot)
+        patch = augment.draw(source, random)
+        heartbeat.beat()
+        return name, patch._replace(positions=self._positions(source, random))
 
     def _sample(self, step: int, slot: int) -> tuple[str, torch.Tensor, torch.Tensor]:
         plan = self._plan
-        sample, random = self._cut(step, slot)
-        name, source = sample["case"], sample["source"]
-        image, label = plain_tensors(transformed(self._transform, sample, random))
+        name, source, random = self._place(step, slot)
+        image, label = plain_tensors(transformed(self._transform, _as_sample(name, source), random))
         heartbeat.beat()
         # The trial before the first step may have missed a transform that seldom applies.
         if plan.strict_components and type(self._transform) is not Augment and (fault := label_fault(label, plan)):
             raise UserError(f"In step {step}, `transforms` {fault}")
-        if plan.position_axes:
-            # A little off, so that the network does not lean on how exactly the scans are framed.
-            shifted = source.corner + random.normal(0, _POSITION_NOISE, 3) * source.label.shape
-            positions = position_channels(shifted.tolist(), plan.patch_size, source.label.shape, plan.position_axes)
-            image = torch.cat([image, torch.from_numpy(positions)])
+        if positions := self._positions(source, random):
+            image = torch.cat([image, *(line.expand(1, *plan.patch_size) for line in positions)])
         return name, image, label
+
+    def _positions(self, source: PatchSource, random: np.random.Generator) -> list[torch.Tensor]:
+        # A little off, so that the network does not lean on how exactly the scans are framed.
+        shifted = source.corner + random.normal(0, _POSITION_NOISE, 3) * source.label.shape
+        lines = position_lines(shifted.tolist(), source.size, source.label.shape, self._plan.position_axes)
+        return [torch.from_numpy(line) for line in lines]
+
+
+def _as_sample(name: str, source: PatchSource) -> dict[str, Any]:
+    image, label = source.cut()
+    return {"image": image, "label": label, "case": name, "source": source}
 
 
 def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random.Generator) -> np.ndarray:

@@ -109,6 +109,8 @@ class Plan:
     """How far a patch's centre may lie from its labelled voxel, as a share of the patch's edge."""
     foreground_from_labelled: bool = False
     """Whether a patch that should be on a label comes from another case when its own has none."""
+    augments_on_device: bool = False
+    """Whether the default augmentation runs on the training device, and not in the loader."""
 
     window_voxels: int | None = None
     """The largest window of inference, for a network that does not care about its input's size. `None`: the patch."""

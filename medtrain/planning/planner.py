@@ -123,6 +123,7 @@ def _plan_from_scratch(
             else checked_mirror_axes(data.mirror_axes, labels)
         ),
         augmentation=_augmentation(recipe, steps, passes),
+        augments_on_device=True,
         postprocessing=part_rules(labels, cases) if data.postprocess else (),
         profile=training_profile(cases, dataset.channel_names, labels),
         max_steps=steps,

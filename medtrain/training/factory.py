@@ -197,4 +197,5 @@ def build_sampler(experiment: Experiment, micro_batches: list[MicroBatch]) -> Pa
     config = experiment.config
     slots = [slot for micro_batch in micro_batches for slot in micro_batch.slots_to_run]
     transform = instantiate("transforms", config.transforms)
-    return PatchSampler(experiment.cache, experiment.split.train, experiment.plan, transform, config.seed, slots)
+    cache, names = experiment.cache, experiment.split.train
+    return PatchSampler(cache, names, experiment.plan, transform, config.seed, slots, leaves_pending=True)

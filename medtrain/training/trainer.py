@@ -18,6 +18,7 @@ from medtrain.errors import RunFailed
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
 from medtrain.handlers.vote import StopsByVote
+from medtrain.patches.on_device import finished
 from medtrain.patches.sampling import PatchSampler
 from medtrain.training.gradients import Seeder
 from medtrain.training.state import TrainState
@@ -175,7 +176,7 @@ class StepLoader:
                         # GPU tensors.
                         gc.collect()
                     batches = step_loader(self.sampler, steps, self.workers, self.world)
-                batch = self._next(batches)
+                batch = finished(self._next(batches), self.world.device)
             self.seeder.before_step(step)
             yield batch
             step += 1
