@@ -16,6 +16,8 @@ from medtrain.distributed.world import World
 from medtrain.nn.layer_check import agrees, sound_layer_settings
 from medtrain.nn.layout import make_channels_last
 from medtrain.nn.precision import naming_inexact_operations
+from medtrain.patches.augment import INTENSITY_CHANGES
+from medtrain.patches.on_device import PendingPatch, finish_patch
 from medtrain.planning.plan import Plan
 from medtrain.training.components.optimizers import build_optimizer
 from medtrain.training.run_ahead import HostCopy, skipping_if
@@ -42,6 +44,30 @@ def _with_sound_optimizer(config: Config, world: World) -> Config:
         console.warn(f"{fault}. medtrain falls back on trainer.run_ahead=false, which is slower.")
         return replace(config, trainer=replace(config.trainer, run_ahead=False))
     return config
+
+
+def augments_soundly(world: World) -> bool:
+    """Whether every rank's device augments a patch as the CPU does. If not, the loader must, and a warning says so."""
+    if fault := _on_any_rank(world, _augmentation_fault(world.device)):
+        console.warn(f"{fault}. medtrain falls back on augmenting in the loader, which needs more data.workers.")
+    return not fault
+
+
+def _augmentation_fault(device: torch.device) -> str | None:
+    image = torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0))
+    # Each device has its own random numbers, so the noise is drawn and then counts for nothing.
+    changes = [[(name, 0.0 if name == "noise" else 0.8) for name in INTENSITY_CHANGES]]
+    warp = torch.tensor([[0.9, -0.3, 0.0, 7.23], [0.3, 0.9, 0.0, 7.87], [0.0, 0.0, 1.0, 0.13]])
+    for depth in (16, 1):
+        box = image[..., :depth].contiguous()
+        patch = PendingPatch(box, (box > 0).to(torch.uint8), (12, 12, depth), warp, [1], changes, 0)
+        expected = finish_patch(patch, torch.device("cpu"))
+        try:
+            if not all(map(agrees, finish_patch(patch, device), expected)):
+                return "Augmentation gives another patch than on the CPU"
+        except RuntimeError as error:
+            return f"Augmentation fails ({str(error).strip().splitlines()[0]})"
+    return None
 
 
 def _on_any_rank(world: World, own_fault: str | None) -> str | None:

@@ -35,7 +35,7 @@ from medtrain.training.components.handlers import attach_from_config
 from medtrain.training.components.learner import build_learner, fresh_network
 from medtrain.training.components.optimizers import build_optimizer, build_scheduler
 from medtrain.training.components.trial import try_components
-from medtrain.training.device_check import with_sound_defaults
+from medtrain.training.device_check import augments_soundly, with_sound_defaults
 from medtrain.training.experiment import Experiment, flatten
 from medtrain.training.gradients import (
     AveragedGradients,
@@ -81,7 +81,7 @@ def build_trainer(experiment: Experiment, world: World, stopwatch: Stopwatch) ->
     )
 
     evaluator = Evaluator(experiment, state.scored_network, build_metrics(config.metrics, "validation", plan), world)
-    sampler = build_sampler(experiment, micro_batches)
+    sampler = build_sampler(experiment, micro_batches, world)
     loader = StepLoader(sampler, loader_workers(config, world), state.progress, seeder, world, stopwatch)
     return Trainer(state, loader, step, evaluator, plan.steps_per_epoch, seeder, world, stopwatch)
 
@@ -193,9 +193,10 @@ def _micro_batches(batch_size: int, accumulation: int, world: World) -> list[Mic
     return micro_batches
 
 
-def build_sampler(experiment: Experiment, micro_batches: list[MicroBatch]) -> PatchSampler:
+def build_sampler(experiment: Experiment, micro_batches: list[MicroBatch], world: World) -> PatchSampler:
     config = experiment.config
     slots = [slot for micro_batch in micro_batches for slot in micro_batch.slots_to_run]
     transform = instantiate("transforms", config.transforms)
+    on_device = world.device.type != "cuda" or augments_soundly(world)
     cache, names = experiment.cache, experiment.split.train
-    return PatchSampler(cache, names, experiment.plan, transform, config.seed, slots, leaves_pending=True)
+    return PatchSampler(cache, names, experiment.plan, transform, config.seed, slots, leaves_pending=on_device)

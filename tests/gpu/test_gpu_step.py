@@ -18,7 +18,7 @@ from medtrain.nn.precision import numerics
 from medtrain.planning.planner import Hardware
 from medtrain.training.components.learner import build_learner
 from medtrain.training.components.optimizers import build_optimizer
-from medtrain.training.device_check import with_sound_defaults
+from medtrain.training.device_check import augments_soundly, with_sound_defaults
 from medtrain.training.experiment import with_plan
 from medtrain.training.sizing import fitted_plan, step_memory
 
@@ -80,6 +80,17 @@ def test_this_gpu_passes_the_start_up_check(settings):
     config = with_plan(config, plan)
     with numerics(False, DEVICE):
         assert with_sound_defaults(config, plan, WORLD) == config
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_augmentation_runs_on_this_gpu(tmp_path, exact):
+    with numerics(exact, DEVICE):
+        assert augments_soundly(WORLD)
+    settings = [*ONE_GPU, f"run.dir={tmp_path}", "transforms=full", "trainer.max_steps=12", f"trainer.exact={exact}"]
+    with medtrain.build_engines(medtrain.load_config("demo", settings)) as engines:
+        first, again = ([batch["image"] for batch in engines.trainer.data_loader] for _ in range(2))
+    assert all(image.is_cuda for image in first)
+    assert all(map(torch.equal, first, again))
 
 
 def test_a_run_and_its_prediction_fall_back_from_a_faulty_layer(tmp_path, monkeypatch, capsys):

@@ -99,3 +99,17 @@ def test_exact_mode_names_an_operation_with_no_deterministic_form(train):
             train("trainer.exact=true", *component("model", "Unpooling"))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("change", "finding"), [(None, ""), (torch.neg, "another patch"), (fail, "no kernel")])
+def test_faulty_augmentation_on_the_device_gives_way_to_the_loaders(monkeypatch, capsys, change, finding):
+    device, sound = torch.device("cpu", 0), device_check.finish_patch
+
+    def finish(patch, on):
+        image, label = sound(patch, on)
+        return change(image) if change and on == device else image, label
+
+    monkeypatch.setattr(device_check, "finish_patch", finish)
+    world = SimpleNamespace(device=device, gather=lambda value: [value])
+    assert device_check.augments_soundly(world) == (change is None)
+    assert finding in " ".join(capsys.readouterr().out.split())
