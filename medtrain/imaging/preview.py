@@ -1,4 +1,4 @@
-"""Three planes through a scan, with the prediction as a tint and the reference as an outline.
+"""Three planes through a scan, with the prediction as a tint and the reference as a dashed outline.
 
 The report shows `three_planes`, and TensorBoard shows `overlay`. All volumes are in RAS axis order.
 """
@@ -18,7 +18,9 @@ TILE_PIXELS = 480
 _SMALL_TILE_PIXELS = 192
 _OUTLINES_PER_TILE = 160
 """An outline is this many times thinner than its tile is wide."""
-_OPACITY = 0.35
+_DASH_LENGTH = 2
+"""In thicknesses of the outline."""
+_OPACITY = 0.4
 _WINDOW_PERCENTILES = (0.5, 99.5)
 _PLANES = {"Axial": 2, "Coronal": 1, "Sagittal": 0}
 _ENDS = ("RL", "AP", "SI")
@@ -138,10 +140,15 @@ def _tile(grey: np.ndarray, outlined: np.ndarray, tinted: np.ndarray, labels: La
     for shade, values in zip(shades, labels.structures.values(), strict=True):
         inside = np.isin(tinted, values)
         picture[inside] = (1 - _OPACITY) * grey[inside, None] + _OPACITY * shade
+    # No tint is black or white, so the outline shows on any of them. Its other dashes tell which label it is.
+    thickness = max(pixels // _OUTLINES_PER_TILE, 1)
+    is_white = (np.indices(grey.shape) // (_DASH_LENGTH * thickness)).sum(axis=0) % 2 == 0
     for shade, values in zip(shades, labels.structures.values(), strict=True):
         inside = np.isin(outlined, values)
-        interior = ndimage.binary_erosion(inside, iterations=pixels // _OUTLINES_PER_TILE)
-        picture[inside & ~interior] = shade
+        interior = ndimage.binary_erosion(inside, iterations=thickness)
+        outline = inside & ~interior
+        picture[interior & ~ndimage.binary_erosion(interior)] = 0
+        picture[outline] = np.where(is_white[outline, None], 255, shade)
 
     tile = Image.new("RGB", (pixels, pixels))
     height, width = grey.shape

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from medtrain.imaging.colours import colour
+from medtrain.imaging.colours import colour, run_colour
 from medtrain.report.curves import Curve, Curves
 from medtrain.report.studies import Study
 
@@ -56,13 +56,14 @@ class _Line:
     curve: Curve
 
 
-def learning_charts(studies: Sequence[Study]) -> list[Chart]:
+def learning_charts(colours: Mapping[Study, str]) -> list[Chart]:
     """Loss and validation Dice, coloured by study, by the folds of a single study, or by the labels of a single run."""
+    studies = list(colours)
     series: list[tuple[str, str, Curves]]
     if len(studies) == 1 and studies[0].is_crossval:
-        series = [(run.name, colour(index), run.curves) for index, run in enumerate(studies[0].runs)]
+        series = [(run.name, run_colour(index), run.curves) for index, run in enumerate(studies[0].runs)]
     else:
-        series = [(study.name, colour(index), run.curves) for index, study in enumerate(studies) for run in study.runs]
+        series = [(study.name, shade, run.curves) for study, shade in colours.items() for run in study.runs]
     losses = [_Line(name, shade, curves.loss) for name, shade, curves in series if curves.loss]
     dice = [_Line(name, shade, curves.dice["mean"]) for name, shade, curves in series if "mean" in curves.dice]
     if len(series) == len(studies) == 1:
@@ -85,7 +86,7 @@ def _label_lines(curves: Curves, study: Study) -> list[_Line]:
 
 def _line_chart(title: str, lines: Sequence[_Line], last_step: int, limits: tuple[float, float] | None) -> Chart:
     with _drawing(_PAGE_INCHES / 2, 2.8) as (axes, svg):
-        for line in lines:
+        for line in reversed(lines):  # The best run comes first, and lies on top.
             marker = "o" if len(line.curve.steps) <= _MOST_MARKED_POINTS else None
             axes.plot(line.curve.steps, line.curve.values, color=line.colour, lw=1.3, marker=marker, markersize=3)
         axes.set(xlabel="Step", xlim=(0, max(last_step, 1) * 1.02), ylim=limits)
@@ -94,11 +95,9 @@ def _line_chart(title: str, lines: Sequence[_Line], last_step: int, limits: tupl
     return Chart(title, svg.getvalue(), list(dict.fromkeys((line.name, line.colour) for line in lines)))
 
 
-def spread_chart(studies: Sequence[Study]) -> Chart | None:
+def spread_by_label(colours: Mapping[Study, str]) -> Chart:
     """A row per label, with a box and a dot per case for each study."""
-    scored = [(study, colour(index)) for index, study in enumerate(studies) if study.scores]
-    if not scored:
-        return None
+    scored = [(study, shade) for study, shade in colours.items() if study.scores]
     labels = list(dict.fromkeys(label for study, _ in scored for label in study.labels))
     lane = 0.8 / len(scored)
     as_bitmap = sum(len(study.scores) for study, _ in scored) > _MOST_DOTS
@@ -109,13 +108,29 @@ def spread_chart(studies: Sequence[Study]) -> Chart | None:
                 dice = [score.dice for score in study.scores if score.label == label and score.dice is not None]
                 if dice:
                     centre = row - 0.4 + (position + 0.5) * lane
-                    _draw_spread(axes, dice, centre, 0.75 * lane, shade if len(studies) > 1 else colour(row), as_bitmap)
-        axes.set_yticks(range(len(labels)), [_tick_text(label) for label in labels])
-        axes.set(xlabel="Dice", xlim=(-0.01, 1.01), ylim=(len(labels) - 0.5, -0.5), xticks=np.linspace(0, 1, 11))
-        axes.tick_params(axis="y", length=0)
-        axes.grid(axis="x")
-    legend = [(study.name, shade) for study, shade in scored] if len(studies) > 1 else []
+                    _draw_spread(axes, dice, centre, 0.75 * lane, shade if len(colours) > 1 else colour(row), as_bitmap)
+        _name_rows(axes, labels)
+    legend = [(study.name, shade) for study, shade in scored] if len(colours) > 1 else []
     return Chart("Dice per case", svg.getvalue(), legend)
+
+
+def spread_by_study(colours: Mapping[Study, str]) -> Chart:
+    """A row per study, with each case's mean over labels."""
+    scored = [study for study in colours if study.scores]
+    as_bitmap = sum(len(study.cases) for study in scored) > _MOST_DOTS
+    with _drawing(_PAGE_INCHES, 0.55 + 0.26 * len(scored)) as (axes, svg):
+        for row, study in enumerate(scored):
+            if dice := [case.dice for case in study.cases if case.dice is not None]:
+                _draw_spread(axes, dice, row, 0.65, colours[study], as_bitmap)
+        _name_rows(axes, [study.name for study in scored])
+    return Chart("Mean Dice per case", svg.getvalue(), [])
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [_tick_text(name) for name in names])
+    axes.set(xlabel="Dice", xlim=(-0.01, 1.01), ylim=(len(names) - 0.5, -0.5), xticks=np.linspace(0, 1, 11))
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
 
 
 def _draw_spread(axes: Axes, dice: list[float], centre: float, height: float, shade: str, as_bitmap: bool) -> None:

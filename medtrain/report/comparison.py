@@ -4,13 +4,14 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from medtrain.report.studies import CaseScores, Study
 from medtrain.scoring.summary import bootstrap_means, number_subjects, percentile_interval
-from medtrain.training.experiment import flatten
+
+FEWEST_SUBJECTS = 10
+"""With fewer, the bootstrap's interval is so much too narrow that it often excludes zero between equal runs."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,16 @@ class Difference:
     higher: int
     lower: int
     """The numbers of cases where the candidate's Dice is higher, and lower."""
+    subjects: int
 
     @property
     def gain(self) -> float:
         return self.candidate - self.baseline
 
     @property
-    def excludes_zero(self) -> bool:
-        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+    def is_clear(self) -> bool:
+        excludes_zero = self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+        return excludes_zero and self.subjects >= FEWEST_SUBJECTS
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,13 @@ def compare(baseline: Study, candidate: Study) -> Comparison | None:
     return Comparison(baseline, candidate, len(pairs), len(same_name) - len(pairs), differences)
 
 
+def have_same_cases(one: Study, other: Study) -> bool:
+    theirs = {case.name: case for case in other.cases}
+    if set(one.labels) != set(other.labels) or {case.name for case in one.cases} != theirs.keys():
+        return False
+    return all(_have_same_reference(case, theirs[case.name], one.labels) for case in one.cases)
+
+
 def _dice_of(case: CaseScores, labels: Sequence[str]) -> list[float | None]:
     return [case.by_label[label].dice for label in labels]
 
@@ -113,6 +123,7 @@ def _differences(dice: np.ndarray, labels: Sequence[str], subjects: np.ndarray) 
                 interval=percentile_interval(resampled[:, column], scored),
                 higher=int((gains[:, column] > 0).sum()),
                 lower=int((gains[:, column] < 0).sum()),
+                subjects=scored,
             )
             differences.append(difference)
     # The mean is shown last.
@@ -122,11 +133,3 @@ def _differences(dice: np.ndarray, labels: Sequence[str], subjects: np.ndarray) 
 def _with_mean(per_label: np.ndarray) -> np.ndarray:
     """The mean over labels and then each label, as `bootstrap_means` orders them."""
     return np.concatenate([np.nanmean(per_label, axis=-1, keepdims=True), per_label], axis=-1)
-
-
-def differing_settings(studies: Sequence[Study]) -> dict[str, list[Any]]:
-    """Each setting on which the studies disagree, with a value per study. A first fold stands for all."""
-    settings = [flatten(study.runs[0].config) for study in studies]
-    keys = dict.fromkeys(key for of_study in settings for key in of_study)
-    rows = {key: [of_study.get(key) for of_study in settings] for key in keys}
-    return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}

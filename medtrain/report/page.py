@@ -10,13 +10,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import medtrain
 from medtrain import console
 from medtrain.files import write_text, writing_out
-from medtrain.imaging.colours import colour
-from medtrain.report.charts import learning_charts, spread_chart
-from medtrain.report.comparison import compare_all, differing_settings
+from medtrain.imaging.colours import colour, run_colour
+from medtrain.report.charts import learning_charts, spread_by_label, spread_by_study
+from medtrain.report.comparison import FEWEST_SUBJECTS, compare_all
 from medtrain.report.overlays import Gallery, make_gallery
-from medtrain.report.studies import Study, read_studies
+from medtrain.report.ranking import MOST_UNFOLDED, Row, differing_settings, rank
+from medtrain.report.studies import COMPLETED, Study, read_studies
 from medtrain.scoring.summary import RESAMPLES
 from medtrain.text import counted
+
+_MOST_SETTINGS = 4
+"""In one row of the ranking."""
 
 
 def write_report(
@@ -26,16 +30,20 @@ def write_report(
     with writing_out(out):
         # Before the predictions, which can take long.
         out.parent.mkdir(parents=True, exist_ok=True)
-    galleries = {study: make_gallery(study, data_root, trust_code) for study in studies if images and study.scores}
+    ranking = rank(studies)
+    # Each gallery costs three predictions and about a megabyte.
+    scored = [row.study for row in ranking if row.study.scores]
+    drawn = [study for study in scored if study in (studies[0], *scored[:MOST_UNFOLDED])] if images else []
+    galleries = {study: make_gallery(study, data_root, trust_code) for study in drawn}
     for study, gallery in galleries.items():
         for obstacle in gallery.obstacles:
             console.warn(f"Overlays of {study.name} are left out. {obstacle}")
-    page = _render(studies, galleries, images)
+    page = _render(studies, ranking, galleries, images)
     with writing_out(out):
         write_text(out, page)
 
 
-def _render(studies: Sequence[Study], galleries: dict[Study, Gallery], images: bool) -> str:
+def _render(studies: Sequence[Study], ranking: Sequence[Row], galleries: dict[Study, Gallery], images: bool) -> str:
     environment = Environment(
         loader=PackageLoader("medtrain.report"),
         autoescape=True,
@@ -50,16 +58,25 @@ def _render(studies: Sequence[Study], galleries: dict[Study, Gallery], images: b
         "counted": counted,
         "shell_word": shlex.quote,
     }
-    environment.globals |= {"colour": colour, "studies": studies, "resamples": RESAMPLES}
-    trained = [study for study in studies if study.runs]
+    colours = {row.study: run_colour(position) for position, row in enumerate(ranking)}
+    folded = len(studies) > MOST_UNFOLDED
+    environment.globals |= {"colour": colour, "run_colours": colours, "studies": studies, "folded": folded}
+    scored = [study for study in colours if study.scores]
+    spread_chart = spread_by_study if folded else spread_by_label
     return environment.get_template("page.html").render(
         version=medtrain.__version__,
-        scored=[study for study in studies if study.scores],
-        trained=trained,
-        learning=learning_charts(studies),
-        spread=spread_chart(studies),
-        comparisons=compare_all(studies),
-        settings=differing_settings(trained),
+        resamples=RESAMPLES,
+        fewest_subjects=FEWEST_SUBJECTS,
+        most_settings=_MOST_SETTINGS,
+        most_unfolded=MOST_UNFOLDED,
+        ranking=ranking,
+        scored=scored,
+        trained=[study for study in colours if study.runs],
+        unfinished=[study for study in colours if study.status != COMPLETED],
+        learning=learning_charts(colours),
+        spread=spread_chart(colours) if scored else None,
+        comparisons=sorted(compare_all(studies), key=lambda comparison: scored.index(comparison.candidate)),
+        settings=differing_settings(studies),
         galleries=galleries,
         images=images,
     )

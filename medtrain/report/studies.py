@@ -77,6 +77,15 @@ class Study:
     def statistics(self) -> dict[str, Any] | None:
         return summarize(self.scores) if self.scores else None
 
+    @property
+    def dice(self) -> float | None:
+        return self.statistics["dice"]["mean"] if self.statistics else None
+
+    @property
+    def has_seen_its_cases(self) -> bool:
+        """As under `data.fold=all`, where the scores are no test."""
+        return any(run.summary.get("cases_also_trained_on") for run in self.runs)
+
     @cached_property
     def cases(self) -> list[CaseScores]:
         """Lowest Dice first; cases that have none come last."""

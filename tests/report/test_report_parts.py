@@ -33,7 +33,7 @@ def test_the_interval_is_that_of_the_paired_differences():
     # Unpaired, the interval would be fifteen times as wide.
     margin = 1.96 * gains.std() / np.sqrt(len(gains))
     assert liver.interval == pytest.approx((gains.mean() - margin, gains.mean() + margin), abs=margin / 8)
-    assert liver.excludes_zero and (liver.higher, liver.lower) == ((gains > 0).sum(), (gains < 0).sum())
+    assert liver.is_clear and (liver.higher, liver.lower) == ((gains > 0).sum(), (gains < 0).sum())
 
 
 def test_only_shared_cases_and_labels_count_and_labels_weigh_the_same():
@@ -47,7 +47,7 @@ def test_only_shared_cases_and_labels_count_and_labels_weigh_the_same():
 
 def test_a_false_positive_on_one_side_counts_against_it():
     cyst, _ = compare(study(cyst=[0.9, 0.9, None]), study(cyst=[0.9, 0.9, 0.0])).differences
-    assert cyst.gain == pytest.approx(-0.3) and not cyst.excludes_zero
+    assert cyst.gain == pytest.approx(-0.3) and not cyst.is_clear
 
 
 def test_cases_with_one_name_and_two_references_are_not_paired():
