@@ -30,7 +30,7 @@ class Row:
     case_set: int | None
     """Studies that were scored on the same cases and labels share a number, from 1."""
     settings: dict[str, str]
-    """Where it departs from the commonest value."""
+    """Its values, without those that most studies share."""
 
 
 def rank(studies: Sequence[Study]) -> list[Row]:
@@ -76,8 +76,13 @@ def differing_settings(studies: Sequence[Study]) -> dict[str, list[Variant]]:
 
 
 def _departures(study: Study, settings: dict[str, list[Variant]]) -> dict[str, str]:
-    """A component of another class comes first, and stands for its arguments, all of which may differ."""
-    own = {key: each.value for key, variants in settings.items() for each in variants[1:] if study in each.studies}
+    """A component's class comes first, and stands for its arguments, all of which may differ."""
+    own = {
+        key: variant.value
+        for key, variants in settings.items()
+        for variant in variants
+        if study in variant.studies and 2 * len(variant.studies) <= sum(len(each.studies) for each in variants)
+    }
     classes = {key.removesuffix("._target_"): value for key, value in own.items() if key.endswith("._target_")}
     peers = {name: _variant_of(study, settings[f"{name}._target_"]).studies for name in classes}
     departures = {name: target.rpartition(".")[2] for name, target in classes.items()}

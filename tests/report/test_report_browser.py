@@ -1,6 +1,7 @@
 import base64
 import os
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import ImageColor
 from report_runs import CASES, LABELS, report
 
 from medtrain.imaging.colours import colour
+from medtrain.scoring.table import read_cases, write_cases
 
 RUN_NAME = "<img src=run>"
 
@@ -44,6 +46,24 @@ def test_every_picture_shows_under_the_policy(tab, page):
     tab.visit(page)
     assert tab.each(".chart img", "element.naturalWidth > 0") == [True] * 3
     assert tab.each(".plane img", "element.naturalWidth > 0") == [True] * 18
+    assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_twenty_runs_open_as_one_ranked_table(tab, tmp_path, marked_folds):
+    runs = [shutil.copytree(marked_folds[0], tmp_path / f"run-{number}") for number in range(20)]
+    for number, run in enumerate(runs):
+        config, table = run / "config.yaml", run / "cases.csv"
+        config.write_text(config.read_text().replace("seed: 0", f"seed: {number}", 1))
+        write_cases(table, [replace(score, dice=number / 20) for score in read_cases(table)])
+    report(tmp_path / "report.html", *runs, "--no-images")
+    tab.visit(tmp_path / "report.html")
+    assert tab.each("#overview tbody bdi", "element.textContent") == [run.name for run in reversed(runs)]
+    assert tab.each("#overview .setting", "element.textContent") == [f"seed={seed}" for seed in reversed(range(20))]
+    assert len(set(tab.each("#overview .swatch", "element.style.background"))) == 20
+    assert tab.each("#comparison .clear", "element.outerHTML") == []
+    assert tab.evaluate("document.body.scrollHeight") < 1500
+    tab.each("details", "element.open = true")
+    assert max(box["height"] for box in tab.boxes("#overview tbody tr, #settings td")) < 45
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

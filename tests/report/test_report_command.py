@@ -118,7 +118,8 @@ def test_runs_are_told_apart_by_path_and_by_setting(marked_folds, tmp_path):
     runs = [shutil.copytree(fold, tmp_path / name / "run") for name, fold in zip("ab", marked_folds, strict=True)]
     page = report(tmp_path / "report.html", *runs, "--no-images")
     assert "<bdi>a/run</bdi>" in page and "<bdi>b/run</bdi>" in page and "cannot be paired" in page
-    settings = re.findall("<th><code>(.*?)</code>", page)
+    settings = re.findall("<code>(.*?)</code></th>", page)
+    assert "2 different sets of cases" in page and "data.fold=<b>1</b>" in page
     assert "data.fold" in settings and "seed" not in settings
 
 

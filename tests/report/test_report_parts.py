@@ -4,15 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 from report_runs import SPACING, marked_volumes
 
+from medtrain.imaging.colours import colour, run_colour
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.preview import overlay, three_planes
 from medtrain.report.comparison import compare, compare_all
 from medtrain.report.curves import MOST_POINTS, read_curves
 from medtrain.report.overlays import typical_cases
-from medtrain.report.studies import Study
+from medtrain.report.ranking import rank
+from medtrain.report.studies import Run, Study
 from medtrain.scoring.metrics import Outcome, Score
 
 
@@ -48,6 +50,62 @@ def test_only_shared_cases_and_labels_count_and_labels_weigh_the_same():
 def test_a_false_positive_on_one_side_counts_against_it():
     cyst, _ = compare(study(cyst=[0.9, 0.9, None]), study(cyst=[0.9, 0.9, 0.0])).differences
     assert cyst.gain == pytest.approx(-0.3) and not cyst.is_clear
+
+
+@pytest.mark.parametrize("cases, is_marked", [(3, False), (9, False), (10, True)])
+def test_a_handful_of_cases_gets_no_mark_of_significance(cases, is_marked):
+    before = np.linspace(0.5, 0.7, cases)
+    liver, _ = compare(study(liver=before), study(liver=before * 1.2)).differences
+    assert liver.interval[0] > 0 and liver.is_clear == is_marked
+
+
+def test_runs_are_ranked_with_the_settings_that_set_them_apart():
+    def trained(dice, first_case=0, summary=None, **settings):
+        config = {
+            "seed": 0,
+            "model": {"_target_": "nets.UNet", "depth": 3},
+            "trainer": {"pace": [[0, dice]]},
+        } | settings
+        each = study(first_case=first_case, **({"liver": [dice, dice]} if dice else {}))
+        each.runs.append(Run(None, summary or {}, config, "", None, each.scores))
+        return each
+
+    studies = [
+        trained(None, seed=1),
+        trained(0.5),
+        trained(0.9, summary={"cases_also_trained_on": 2}),
+        trained(0.5, first_case=1, model={"_target_": "nets.UNet", "depth": 4}),
+        trained(0.7, model={"_target_": "nets.VNet", "width": [8, 16], "bias": True}),
+        trained(0.6, model={"_target_": "nets.VNet", "width": [4, 8], "bias": True}),
+    ]
+    assert [(studies.index(row.study), row.rank, row.case_set) for row in rank(studies)] == [
+        *[(4, 1, 1), (5, 2, 1), (1, 3, 1), (3, 3, 2)],
+        *[(2, None, 1), (0, None, None)],
+    ]
+    assert [row.settings for row in rank([*studies, trained(0.1)])] == [
+        {"model": "VNet", "model.width": "[8,16]"},
+        {"model": "VNet", "model.width": "[4,8]"},
+        {},
+        {"model.depth": "4"},
+        {},
+        {},
+        {"seed": "1"},
+    ]
+
+
+def test_no_run_has_the_colour_of_another_or_of_a_label():
+    assert len({*map(run_colour, range(40)), *map(colour, range(120))}) == 160
+
+
+def test_the_outline_shows_on_a_perfect_prediction_and_tells_its_label():
+    _, label = marked_volumes(0)
+    cube, labels = (label == 1) * 7, LabelSet({"cube": (7,)}, (7,))
+
+    def colours_drawn(reference):
+        axial = three_planes(cube, reference, cube, SPACING, labels, window=(0, 7))[0]
+        return {shade for _, shade in Image.open(io.BytesIO(axial.png)).getcolors(2**16)}
+
+    assert colours_drawn(cube) - colours_drawn(0 * cube) == {(255, 255, 255), ImageColor.getrgb(colour(0))}
 
 
 def test_cases_with_one_name_and_two_references_are_not_paired():
