@@ -1,23 +1,24 @@
 """The files of a MONAI bundle."""
 
+import inspect
 import io
 import re
 from collections.abc import Sequence
 from importlib import resources
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from medtrain import __version__
-from medtrain.export import recipe, runner
-from medtrain.export.network_def import network_def, require_reproducible, with_shipped_classes
+from medtrain import __version__, console
+from medtrain.export import metadata_schema, own_code, recipe, runner
+from medtrain.export.network_def import network_def, own_modules, require_reproducible, with_shipped_classes
 from medtrain.export.shipping import ship, shipped_name
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trained import TrainedRun
 from medtrain.planning.plan import Plan
 from medtrain.runs.weights import snapshot
-from medtrain.text import counted
+from medtrain.text import counted, some
 
 _PARSER_SYNTAX = re.compile(r"^[$@%]|[@%](?=#|::)")
 _TO_FULL_WIDTH = 0xFEE0
@@ -38,26 +39,39 @@ def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
     weights = io.BytesIO()
     torch.save(snapshot(whole.state_dict()), weights)
 
-    modules = {runner.__name__}
+    own = own_code.collect(own_modules(definition))
+    modules = {runner.__name__, *own.medtrain_modules}
     definition = with_shipped_classes(definition, modules)
-    shipment = ship(modules)
-    packages = _packages_of(shipment.libraries)
+    shipment = ship(modules, own.medtrain_names)
+    packages = _packages_of(shipment.libraries | own.libraries | _optional_libraries(whole))
     readme = (resources.files("medtrain.export") / "bundle_readme.md").read_text(encoding="utf-8")
-    return {
+    files = {
         "configs/inference.json": recipe.json_bytes(_inference_config(runs[0], definition)),
         "configs/metadata.json": recipe.json_bytes(_metadata(runs[0].plan, len(runs), packages)),
+        f"configs/{metadata_schema.FILE_NAME}": recipe.json_bytes(metadata_schema.offline_schema()),
         f"configs/{recipe.FILE_NAME}": recipe.json_bytes(recipe.describe(runs, networks)),
         "models/model.pt": weights.getvalue(),
         # MONAI's command line needs fire, and does not install it.
         "docs/README.md": readme.format(packages=" ".join(["monai", "fire", *packages])).encode(),
         **shipment.files,
+        **own.files,
     }
+    if own.files:
+        own_code.rehearse(files, own)
+        console.say(f"The bundle holds a copy of your code: {some(sorted(own.files), 30)}.")
+    return files
+
+
+def _optional_libraries(network: torch.nn.Module) -> set[str]:
+    """MONAI's transformers need einops, which MONAI does not install."""
+    homes = {inspect.getmodule(type(layer)) for layer in network.modules()}
+    sources = [inspect.getsource(home) for home in homes if home and home.__name__.startswith("monai.")]
+    return {"einops"} if any('optional_import("einops' in source for source in sources) else set()
 
 
 def _packages_of(libraries: set[str]) -> list[str]:
     """The names that pip knows the libraries by, without those that come with MONAI."""
-    providers = packages_distributions()
-    return sorted(providers[library][0] for library in libraries.difference(_STATED_APART))
+    return sorted(set(filter(None, map(own_code.package_of, libraries.difference(_STATED_APART)))))
 
 
 def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +108,9 @@ def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, 
 
 
 def _metadata(plan: Plan, members: int, packages: Sequence[str]) -> dict[str, Any]:
+    positions = [f"position {axis}" for axis in plan.position_axes]
     return {
+        "schema": metadata_schema.URL,
         "format": recipe.FORMAT,
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Exported by medtrain {__version__}"},
@@ -107,9 +123,23 @@ def _metadata(plan: Plan, members: int, packages: Sequence[str]) -> dict[str, An
         "authors": "Not stated",
         "copyright": "Not stated",
         "network_data_format": {
-            "inputs": {"image": _patch_format("magnitude", plan.channel_names, plan)},
+            "inputs": {"image": _patch_format("magnitude", [*plan.channel_names, *positions], plan)},
             "outputs": {"pred": _patch_format("logits", _output_names(plan), plan)},
+            "post_processed_outputs": {"pred": _mask_format(plan)},
         },
+    }
+
+
+def _mask_format(plan: Plan) -> dict[str, Any]:
+    return {
+        "type": "image",
+        "format": "segmentation",
+        "num_channels": 1,
+        "spatial_shape": ["*"] * 3,
+        "dtype": plan.labels.mask_dtype.name,
+        "value_range": [0, max(plan.labels.values)],
+        "is_patch_data": False,
+        "channel_def": {"0": "the label values that preprocessing.json lists under structures"},
     }
 
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
 from monai.bundle import ConfigParser
 
-from medtrain.config.components import locate
+from medtrain.config.components import locate, parts_of
 from medtrain.errors import UserError
 from medtrain.export.shipping import shipped_name
 from medtrain.inference.trained import TrainedRun
@@ -15,11 +16,17 @@ from medtrain.inference.trust import reasons_to_distrust
 from medtrain.nn.network import arguments_from_plan
 
 _PARSER_SYNTAX_OR_PATH = re.compile(r"[$@%#/\\]")
+_KNOWN_PACKAGES = ("monai.", "torch.", "medtrain.")
 
 
 def require_reproducible(run: TrainedRun) -> None:
     model = run.config.model
-    reasons = [*reasons_to_distrust(model, "model"), *_reasons_in_arguments(model, "model")]
+    # A run with a network of the user's own opens only if it is trusted, and that network is then tried by itself.
+    known = deepcopy(model)
+    for _, part in list(parts_of("model", known)):
+        if not part["_target_"].startswith(_KNOWN_PACKAGES):
+            del part["_target_"]
+    reasons = [*reasons_to_distrust(known, "model"), *_reasons_in_arguments(model, "model")]
     if reasons:
         raise _refusal(reasons)
 
@@ -33,6 +40,12 @@ def network_def(run: TrainedRun, trained: torch.nn.Module) -> dict[str, Any]:
     except RuntimeError as error:
         raise _refusal([f"MONAI cannot rebuild {model['_target_']} from its arguments: {error}"]) from None
     return definition
+
+
+def own_modules(definition: dict[str, Any]) -> set[str]:
+    """The modules that `definition` names, other than MONAI's, torch's and medtrain's."""
+    targets = {part["_target_"] for _, part in parts_of("model", definition)}
+    return {target.rpartition(".")[0] for target in targets if not target.startswith(_KNOWN_PACKAGES)}
 
 
 def with_shipped_classes(node: Any, modules: set[str]) -> Any:

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from medtrain import __version__
+import medtrain
 
 PACKAGE = "scripts"
 """The folder in which MONAI's bundles keep their code."""
 
 _OWN_IMPORT = re.compile(r"^([ \t]*from )medtrain(?=[\w.]* import )", re.MULTILINE)
-_PACKAGE_SOURCE = f'"""The modules of medtrain that this bundle runs."""\n\n__version__ = "{__version__}"\n'
+_PLAIN_IMPORT = re.compile(r"^([ \t]*import )medtrain(?: as (\w+))?(?=[ \t]*(#|$))", re.MULTILINE)
+_PACKAGE_SOURCE = f'"""The modules of medtrain that this bundle runs."""\n\n__version__ = "{medtrain.__version__}"\n'
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,23 @@ def shipped_name(name: str) -> str:
     return PACKAGE + name.removeprefix("medtrain")
 
 
-def ship(modules: Iterable[str]) -> Shipment:
-    """The given modules of medtrain, and each one that they import, directly or through another."""
-    modules = list(modules)
+def with_shipped_imports(source: str) -> str:
+    source = _PLAIN_IMPORT.sub(lambda found: f"{found[1]}{PACKAGE} as {found[2] or 'medtrain'}", source)
+    return _OWN_IMPORT.sub(rf"\g<1>{PACKAGE}", source)
+
+
+def ship(modules: Iterable[str], api_names: Iterable[str] = ()) -> Shipment:
+    """The given modules of medtrain, those of `api_names`, and each one that they import, directly or not."""
+    homes = {name: getattr(medtrain, name).__module__ for name in sorted(api_names)}
+    modules = [*modules, *homes.values()]
     # medtrain's own `__init__` offers the whole API, of which a bundle has only a part.
-    files = {f"{PACKAGE}/__init__.py": _PACKAGE_SOURCE.encode()}
+    exports = "".join(f"from {shipped_name(module)} import {name}\n" for name, module in homes.items())
+    files = {f"{PACKAGE}/__init__.py": (_PACKAGE_SOURCE + exports).encode()}
     for module in sorted(filter(_is_own, _imported_by(modules, inside_functions=True))):
         path = _path_of(module)
         stem = shipped_name(module).replace(".", "/")
         name = f"{stem}/__init__.py" if path.name == "__init__.py" else f"{stem}.py"
-        files[name] = _OWN_IMPORT.sub(rf"\g<1>{PACKAGE}", path.read_text(encoding="utf-8")).encode()
+        files[name] = with_shipped_imports(path.read_text(encoding="utf-8")).encode()
     # An import inside a function, such as that of a file format's library, is needed only by those who call it.
     needed = {module.partition(".")[0] for module in _imported_by(modules, inside_functions=False)}
     return Shipment(files, needed - sys.stdlib_module_names - {"medtrain"})

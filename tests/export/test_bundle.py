@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,13 +14,14 @@ import numpy as np
 import pytest
 import torch
 from exported_runs import UNET, files_in, run_bundle, save_noise, untrained_run
-from monai.bundle import verify_net_in_out
+from monai.bundle import verify_metadata, verify_net_in_out
 from plans import small_plan
 
 import medtrain
 import medtrain.nn
 from medtrain.export.exporting import export
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.postprocess import PartRule
 from medtrain.planning.plan import Normalization
 
 CT = Normalization("ct", low=-200, high=400, mean=60, std=150)
@@ -36,6 +38,33 @@ class OwnNetwork(torch.nn.Conv3d):
     def __init__(self, in_channels, out_channels):
         super().__init__(in_channels, out_channels, 3, padding=1)
 """
+LAB_FILES = {
+    "models/__init__.py": "from .net import Net\n",
+    "models/net.py": """
+import pathlib
+import einops, torch
+import medtrain
+from . import heads
+
+class Net(torch.nn.Sequential):
+    def __init__(self, in_channels, out_channels, reads_width=False):
+        from lab_layers import stem
+
+        width = int(pathlib.Path(__file__).with_name("width.txt").read_text()) if reads_width else 4
+        super().__init__(stem(in_channels, width, 3, padding=1), heads.Head(width, out_channels, 1))
+        self.own_loss = medtrain.DiceCrossEntropy()
+
+    def forward(self, image):
+        return self[1](self[0](image))
+
+if __name__ == "__main__":
+    import train_everything
+""",
+    "models/heads.py": "from torch.nn import Conv3d as Head\n",
+    "models/width.txt": "4",
+    "lab_layers.py": "# coding: latin-1\n# Für Köpfe\nfrom torch.nn import Conv3d as stem\n",
+    "train_everything.py": "",
+}
 
 
 def assert_same_masks(found, expected):
@@ -147,6 +176,56 @@ def test_a_network_class_of_medtrain_travels_with_the_bundle(tmp_path, monkeypat
     assert config["network_def"]["_target_"] == "scripts.nn.own_network.OwnNetwork"
 
 
+def test_a_bundle_removes_the_stray_parts_that_its_plan_rules_out(tmp_path):
+    scans = awkward_scans(tmp_path / "scans")
+    tidying = untrained_run(tmp_path / "run", small_plan(postprocessing=(PartRule(205, None, 0.02),)))
+    assert_bundle_predicts_alike(tidying, scans, tmp_path)
+    medtrain.predict(untrained_run(tmp_path / "plain", small_plan()), scans, tmp_path / "raw", device="cpu", threads=1)
+    tidied, raw = (np.asarray(nib.load(tmp_path / name / "turned.nii.gz").dataobj) for name in ("found", "raw"))
+    assert (tidied == 205).sum() < (raw == 205).sum()
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """A user's folder of code, on the path."""
+    folder = tmp_path / "lab"
+    for name, source in LAB_FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(source.encode("latin-1"))
+    monkeypatch.syspath_prepend(folder)
+    yield folder
+    forget_lab()
+
+
+def forget_lab():
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("models", "lab_layers")]:
+        del sys.modules[name]
+
+
+def test_a_users_network_travels_with_the_modules_that_it_imports(tmp_path, lab):
+    run, scans = (
+        untrained_run(tmp_path / "run", small_plan(), {"_target_": "models.Net"}),
+        awkward_scans(tmp_path / "in"),
+    )
+    export(run, tmp_path / "bundle", "bundle", trust_code=True)
+    medtrain.predict(run, scans, tmp_path / "expected", device="cpu", threads=1, trust_code=True)
+    files = files_in(tmp_path / "bundle")
+    assert {name for name in LAB_FILES if name not in files} == {"train_everything.py", "models/width.txt"}
+    assert "einops" in json.loads(files["configs/metadata.json"])["required_packages_version"]
+
+    shutil.rmtree(lab)
+    forget_lab()
+    run_bundle(tmp_path / "bundle", scans, tmp_path / "found")
+    assert_same_masks(tmp_path / "found", tmp_path / "expected")
+
+
+def test_a_users_network_that_needs_another_file_is_refused(tmp_path, lab):
+    run = untrained_run(tmp_path / "run", small_plan(), {"_target_": "models.Net", "reads_width": True})
+    with pytest.raises(medtrain.UserError, match=r"(?s)No such file.*'models/width.txt'.*--format onnx"):
+        export(run, tmp_path / "bundle", "bundle", trust_code=True)
+    assert not (tmp_path / "bundle").exists()
+
+
 def test_a_bundle_states_its_few_requirements_and_never_imports_medtrain(tmp_path):
     export(untrained_run(tmp_path / "run", small_plan()), tmp_path / "bundle", "bundle")
     files = files_in(tmp_path / "bundle")
@@ -187,8 +266,15 @@ def test_names_are_not_evaluated(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_monai_finds_the_network_that_the_metadata_describes(tmp_path):
-    run, configs = untrained_run(tmp_path / "run", small_plan()), tmp_path / "bundle/configs"
+    plan = small_plan(position_axes=("left-right",))
+    run, configs = untrained_run(tmp_path / "run", plan), tmp_path / "bundle/configs"
     export(run, tmp_path / "bundle", "bundle")
+    metadata, schema = configs / "metadata.json", configs / "metadata_schema.json"
+    assert schema.is_file()  # Or MONAI would download one.
+    verify_metadata(str(metadata), schema)
+    (tmp_path / "spoiled.json").write_text(metadata.read_text().replace('"dtype"', '"kind"'))
+    with pytest.raises(ValueError, match="'dtype' is a required property"):
+        verify_metadata(str(tmp_path / "spoiled.json"), schema)
     verify_net_in_out("network_def", str(configs / "metadata.json"), str(configs / "inference.json"), device="cpu")
     exported, trained = (
         torch.load(path, weights_only=True) for path in (configs.parent / "models/model.pt", run / "model.pt")

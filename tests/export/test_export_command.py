@@ -79,7 +79,7 @@ def test_a_missing_extra_names_the_install_command(refusal, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        ({"_target_": "my_lab.Network"}, "model._target_ is 'my_lab.Network'"),
+        ({"_target_": "my_lab.Network", "weights": "/models/old.pt"}, "model.weights is '/models/old.pt'"),
         (UNET | {"act": "$print('evaluated')"}, "model.act is"),
         (UNET | {"_args_": [3]}, "model._args_"),
     ],
