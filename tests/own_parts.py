@@ -51,6 +51,36 @@ class Net(nn.Module):
         }[self.form]()
 
 
+class MeanByHand(nn.Module):
+    def forward(self, logits, target):
+        return -logits.log_softmax(1).gather(1, target.long()).mean()
+
+
+class PrintingClient:
+    """In place of a Neptune run and of a Polyaxon run, which would need servers."""
+
+    def __init__(self, key=None, **_):
+        self.key = key
+
+    def __getitem__(self, key):
+        return PrintingClient(key)
+
+    def __setitem__(self, key, value):
+        pass
+
+    def append(self, value, step):
+        print(f"neptune {self.key} {step} {value}", flush=True)
+
+    def log_metrics(self, step, **values):
+        for key, value in values.items():
+            print(f"polyaxon {key} {step} {value}", flush=True)
+
+    def stop(self):
+        pass
+
+    end = stop
+
+
 class Wrapped(nn.Module):
     def __init__(self, activate):
         super().__init__()

@@ -6,16 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from monai.losses import FocalLoss
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.checkpoint import checkpoint
 
 from medtrain.distributed.whole_batch import sum_over_ranks, whole_batch
 from medtrain.errors import suggest
+from medtrain.nn.labelled_mean import LEAST_SHARE, MeanOverLabelled
 
 IGNORED = -1
 """The value of an ignored voxel in a target."""
 _CERTAIN = 30.0
-_LEAST_SHARE = 1e-6
 _MANY_CLASSES = 8
 _SLAB_VALUES = 2**26
 """Logits that the loss works on at once. The recipes for a CPU stay below this."""
@@ -116,7 +115,9 @@ class DiceCrossEntropy(nn.Module):
             )
             probability, target = log_probability[:, 1:].exp(), target[:, 1:]
         else:
-            cross_entropy, probability = binary_cross_entropy_with_logits(logits, target, weights), logits.sigmoid()
+            # Not through `functional`, where `MeanOverLabelled` would correct this mean a second time.
+            cross_entropy = torch.binary_cross_entropy_with_logits(logits, target, weights)
+            probability = logits.sigmoid()
         labelled = target.sum(_SPACE)
         sums = [(probability * target).sum(_SPACE), probability.sum(_SPACE) + labelled, labelled]
         return cross_entropy, torch.stack(sums)
@@ -153,11 +154,19 @@ def _sums_by_voxel(
 
 def needs_whole_batch(loss: Callable) -> bool:
     """Whether the loss is anything but a mean over samples, as far as its attributes tell."""
+    keywords = getattr(loss, "keywords", {}) if is_plain_cross_entropy(loss) else {}
+    if keywords.get("weight") is not None or keywords.get("reduction") == "sum":
+        return True
     for part in loss.modules() if isinstance(loss, nn.Module) else [loss]:
         weighs_classes = isinstance(part, nn.CrossEntropyLoss | nn.NLLLoss) and part.weight is not None
         if getattr(part, "batch", None) is True or getattr(part, "reduction", None) == "sum" or weighs_classes:
             return True
     return False
+
+
+def is_plain_cross_entropy(loss: Callable) -> bool:
+    """torch's own, which takes integer classes with no channel axis."""
+    return isinstance(loss, nn.CrossEntropyLoss) or getattr(loss, "func", None) is nn.functional.cross_entropy
 
 
 def _labelled_share(target: torch.Tensor) -> torch.Tensor:
@@ -176,8 +185,7 @@ class Criterion(nn.Module):
         self.activation, self.has_ignored, self.sees_whole_batch = activation, has_ignored, sees_whole_batch
         self._labelled_share: torch.Tensor | None = None
         for part in self.modules() if has_ignored else ():
-            is_voxel_mean = isinstance(part, _VoxelMean | nn.CrossEntropyLoss | nn.BCEWithLogitsLoss | FocalLoss)
-            if is_voxel_mean and getattr(part, "reduction", "mean") == "mean":
+            if isinstance(part, _VoxelMean | FocalLoss) and getattr(part, "reduction", "mean") == "mean":
                 part.register_forward_hook(self._over_labelled_voxels)
 
     @property
@@ -193,23 +201,22 @@ class Criterion(nn.Module):
                 logits, target = self._settle_ignored(logits, target)
             if self.sees_whole_batch:
                 logits, target = whole_batch(logits), whole_batch(target)
-            if isinstance(self.loss, nn.CrossEntropyLoss):
+            if is_plain_cross_entropy(self.loss):
                 target = target[:, 0].long()
-            loss = self.loss(logits, target).mean()
+            if self._labelled_share is None or type(self.loss) is DiceCrossEntropy:
+                loss = self.loss(logits, target).mean()
+            else:
+                loss = torch.compiler.disable(self._over_labelled)(logits, target, self._labelled_share)
             self._labelled_share = None
             return loss
 
-    def _over_labelled_voxels(
-        self, part: nn.Module, inputs: tuple[torch.Tensor, ...], mean: torch.Tensor
-    ) -> torch.Tensor:
+    def _over_labelled(self, logits: torch.Tensor, target: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+        with MeanOverLabelled(share):
+            return self.loss(logits, target).mean()
+
+    def _over_labelled_voxels(self, part: nn.Module, inputs: object, mean: torch.Tensor) -> torch.Tensor:
         """Ignored voxels add nothing to the sum, and this takes them out of the denominator."""
-        share = self._labelled_share
-        if share is None:
-            return mean
-        if isinstance(part, nn.CrossEntropyLoss) and part.weight is not None and not inputs[1].is_floating_point():
-            # Its denominator is the sum of the voxels' weights, where the ignored ones count as background.
-            share = 1 - (1 - share) * part.weight[0] / part.weight[inputs[1]].mean()
-        return mean / share.clamp(min=_LEAST_SHARE)
+        return mean if self._labelled_share is None else mean / self._labelled_share.clamp(min=LEAST_SHARE)
 
     def _settle_ignored(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Make ignored voxels background that is predicted with certainty: no loss, no gradient, whatever the loss."""

@@ -17,6 +17,7 @@ from medtrain.distributed.wrapping import step_loader
 from medtrain.errors import RunFailed
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.handlers.stock.failures import naming_stock_failures
 from medtrain.handlers.vote import StopsByVote
 from medtrain.patches.on_device import finished
 from medtrain.patches.sampling import PatchSampler
@@ -72,6 +73,7 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
         self.scheduler = train_state.scheduler
         self.evaluator = evaluator
         self.resources = ExitStack()
+        self.configured_handlers: dict[str, Any] = {}
         self._progress = train_state.progress
         self._seeder = seeder
         self._world = world
@@ -82,7 +84,8 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
         self.fire_event(RunEvents.RUN_REQUESTED)
         if self._progress.finished_before:
             return
-        with self.resources, self._world.watchdog.reporting():
+        by_name = naming_stock_failures(self.configured_handlers, self.evaluator)
+        with self.resources, self._world.watchdog.reporting(), by_name:
             self.fire_event(RunEvents.RUN_OPENED)
             with self._stopwatch.measuring("handlers"):
                 if not self._progress.is_over:

@@ -56,6 +56,23 @@ handlers:
     attach:
       log_handler: {_target_: ignite.handlers.tensorboard_logger.OptimizerParamsHandler, optimizer: "@optimizer"}
       event_name: ITERATION_COMPLETED(every=4)
+  neptune: {_target_: ignite.handlers.NeptuneLogger}
+  polyaxon: {_target_: ignite.handlers.PolyaxonLogger}
+  research:
+    _target_: ignite.handlers.FBResearchLogger
+    logger: {_target_: ignite.utils.setup_logger, name: research}
+  plateau:
+    _target_: ignite.handlers.ReduceLROnPlateauScheduler
+    stage: validation
+    optimizer: "@optimizer"
+    metric_name: mean_dice
+    patience: 9
+    threshold: 1000.0
+    threshold_mode: abs
+  monai_plateau:
+    _target_: monai.handlers.LrScheduleHandler
+    stage: validation
+    lr_scheduler: {_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, optimizer: "@optimizer", mode: max}
   bar: {_target_: ignite.handlers.ProgressBar, desc: own bar}
   flow: {_target_: monai.handlers.MLFlowHandler, tracking_uri: "sqlite:///mlflow.db", experiment_name: stock}
   values: {_target_: monai.handlers.MetricLogger, evaluator: "@evaluator"}
@@ -92,6 +109,9 @@ handlers:
 def job(module_jobs):
     folder = module_jobs.folder
     (folder / "all.yaml").write_text(CONFIG)
+    (folder / "neptune.py").write_text("from own_parts import PrintingClient as init_run")
+    (folder / "polyaxon").mkdir()
+    (folder / "polyaxon/tracking.py").write_text("from own_parts import PrintingClient as Run")
     stop = component("handlers.signal", "Fault", action="SIGTERM", marker=folder / "stopped", step=5)
     arguments = ["train", "+config=all.yaml", f"run.dir={folder / 'run'}", "launch.device=cpu", "launch.nproc=2", *stop]
     first = module_jobs.start(*arguments, environment=NO_TELEMETRY).wait(143)
@@ -127,9 +147,20 @@ def test_early_stopping_remembers_its_count(job):
     assert [states["ignite_stop"]["counter"] for states in job.states] == [3, 3]
 
 
+def test_plateau_schedulers_remember_every_validation(job):
+    best = max(row["dice/mean"] for row in history(job.run, "validation")[:3])
+    for states in job.states:
+        assert states["plateau"]["scheduler"]["num_bad_epochs"] == states["plateau"]["scheduler"]["last_epoch"] - 1 >= 2
+        assert states["monai_plateau"]["last_epoch"] >= 3 and states["monai_plateau"]["best"] >= best - 1e-3
+
+
 def test_loggers_write_each_step_once(job):
     assert re.findall(r"idiom: ([\d.]+)", job.both) == [f"{loss:.4f}" for loss in losses(job).values()]
     assert f"mean_dice: {summary(job.run)['dice']['mean']:.4f}" in job.output
+    for service in ("neptune", "polyaxon"):
+        sent = re.findall(rf"{service} training/loss (\d+) ([\d.]+)", job.both)
+        assert [(int(step), float(loss)) for step, loss in sent] == list(losses(job).items())
+    assert len(re.findall(r"research INFO: Epoch \[\d/\d\]\s+\[\d/3\]", job.both)) == len(STEPS)
     assert "own bar" in job.output
     assert (job.run / "log.txt").read_text().count("Garbage Count") >= 2
     assert scalars(job.run / "monai", "Loss") == pytest.approx(losses(job))

@@ -3,15 +3,17 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from jobs import assert_same_bits, component, history, summary, weights
 from monai import metrics as monai_metrics
-from monai.losses import DiceCELoss
+from monai.losses import DeepSupervisionLoss, DiceCELoss
 from own_parts import with_yaml
 from plans import case_stats, plan_for, small_plan
+from torch.nn import functional
 
 import medtrain
 from medtrain.config.schema import DataConfig
@@ -91,6 +93,14 @@ def test_class_weights_scale_cross_entropy_and_weigh_dice(classes, logarithmic):
         ("sigmoid", lambda: medtrain.DiceCrossEntropy("sigmoid")),
         ("softmax", lambda: DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)),
         ("softmax", lambda: torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1, 3]))),
+        ("softmax", lambda: partial(functional.cross_entropy, ignore_index=0)),
+        ("softmax", lambda: lambda x, y: functional.cross_entropy(x, y[:, 0].long())),
+        ("softmax", lambda: lambda x, y: functional.cross_entropy(x, y[:, 0].long(), torch.arange(1.0, 4), None, 2)),
+        ("softmax", lambda: lambda x, y: functional.nll_loss(x.log_softmax(1), y[:, 0].long(), ignore_index=1)),
+        ("softmax", lambda: lambda x, y: functional.cross_entropy(x, y[:, 0].long(), reduction="sum")),
+        ("sigmoid", lambda: lambda x, y: functional.binary_cross_entropy(x.sigmoid(), y)),
+        ("sigmoid", torch.nn.BCEWithLogitsLoss),
+        ("sigmoid", lambda: DeepSupervisionLoss(medtrain.DiceCrossEntropy("sigmoid"))),
     ],
 )
 def test_the_loss_on_sparse_labels_is_the_loss_of_the_labelled_voxels(activation, make):

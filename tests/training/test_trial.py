@@ -77,6 +77,7 @@ def test_what_was_left_out_is_filled_in(tmp_path, capsys, short, spelled_out):
         (loss("DiceCELoss, weight: [1, 2]"), "(?s)`loss`.*Class weights"),
         (REGIONS + loss("DiceLoss, softmax: true"), "takes a softmax, but data.activation is sigmoid"),
         (REGIONS + loss("DiceLoss, include_background: false"), "would leave out 'whole'"),
+        (REGIONS + "loss: {_target_: torch.nn.CrossEntropyLoss}", "Use torch.nn.BCEWithLogitsLoss"),
         ("loss: {class_weights: {lever: 2}}", "Did you mean 'liver'"),
         (transforms(f"RandRotated, {BOTH}, range_x: 0.3, mode: bilinear"), r"transforms.0` \(RandRotated.*fractional"),
         (transforms(f"RandGaussianNoised, {BOTH}"), "RandGaussianNoised.*only the key image"),
@@ -127,6 +128,9 @@ def test_a_harmful_component_is_refused_by_name(tmp_path, text, message):
     ("text", "warning"),
     [
         ("loss: {_target_: own_parts.RawDice}", "applies the softmax activation"),
+        (loss("FocalLoss, include_background: false"), "never trains the background's output"),
+        ("data: {ignore_label: 9}\nloss: {_target_: own_parts.MeanByHand}", "counts ignored voxels"),
+        ("data: {ignore_label: 9}\n" + loss("DiceFocalLoss"), None),
         (net("form: softmax"), "applies its activation again"),
         (transforms("NormalizeIntensityd, keys: image"), "data.intensities"),
         (transforms(f"CenterSpatialCropd, {BOTH}, roi_size: 8"), "into 8×8×8"),
@@ -148,6 +152,27 @@ def test_what_may_be_meant_trains(tmp_path, capsys, text, warning):
     assert [warning in line for line in warnings] == ([True] if warning else [])
 
 
+@pytest.mark.parametrize(
+    ("handler", "message"),
+    [
+        (
+            "StatsHandler, output_transform: {_target_: monai.handlers.from_engine, keys: [los], first: true}",
+            r"`handlers.b` \(StatsHandler\) fails: KeyError: 'los'",
+        ),
+        (
+            "CheckpointSaver, stage: validation, save_dir: '${run.dir}', save_dict: {net: '@network'}, "
+            "save_key_metric: true, key_metric_name: val_mean_dice",
+            r"(?s)`handlers.b` \(CheckpointSaver\) fails.*val_mean_dice.*metrics are mean_dice",
+        ),
+    ],
+)
+def test_a_stock_handler_that_fails_later_is_named(tmp_path, handler, message):
+    # The first one catches every error of the run, and raises it again.
+    text = f"handlers: {{a: {{_target_: monai.handlers.StatsHandler}}, b: {{_target_: monai.handlers.{handler}}}}}"
+    with pytest.raises(medtrain.UserError, match=message):
+        with_yaml(tmp_path, text)
+
+
 def test_a_label_that_is_spoiled_after_the_trial_ends_the_run(tmp_path):
     with pytest.raises(medtrain.UserError, match=r"In step 5, `transforms` leaves fractional"):
         with_yaml(tmp_path, "transforms: {_target_: own_parts.BlursLate}", "trainer.max_steps=6")
@@ -161,9 +186,11 @@ def test_a_frozen_batch_norm_keeps_its_statistics(tmp_path, frozen, updates):
 @pytest.mark.parametrize(
     ("name", "edge", "heads", "arguments"),
     [
+        ("AHNet", 32, 1, {"layers": [1] * 4, "psp_block_num": 0}),
         ("AttentionUnet", 8, 1, {"channels": [2, 4], "strides": [2]}),
         ("BasicUNet", 32, 1, {"features": [2] * 6}),
         ("BasicUNetPlusPlus", 32, 4, {"features": [2] * 6, "deep_supervision": True}),
+        ("DAF3D", 16, 9, {}),
         (
             "DiNTS",
             32,
@@ -181,6 +208,7 @@ def test_a_frozen_batch_norm_keeps_its_statistics(tmp_path, frozen, updates):
         ("HighResNet", 8, 1, {}),
         ("MedNeXt", 32, 5, {"init_filters": 2, "kernel_size": 3, "deep_supervision": True}),
         ("SegResNetDS", 16, 2, {"init_filters": 2, "dsdepth": 2}),
+        ("SegResNetDS2", 16, 2, {"init_filters": 2}),
         ("SegResNetVAE", 16, 1, {"vae_nz": 4}),
         ("SwinUNETR", 32, 1, {"feature_size": 12, "depths": [1] * 4, "norm_name": "batch"}),
         ("UNETR", 16, 1, {"feature_size": 2, "hidden_size": 8, "mlp_dim": 8, "num_heads": 2, "norm_name": "batch"}),

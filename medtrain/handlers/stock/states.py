@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine
-from ignite.handlers import Checkpoint, StateParamScheduler
+from ignite.handlers import Checkpoint, ReduceLROnPlateauScheduler, StateParamScheduler
 from monai.handlers import (
     CheckpointSaver,
     EarlyStopHandler,
@@ -31,6 +31,18 @@ class _Rate(_StateOf):
 
     def load_state_dict(self, state: State) -> None:
         self.handler.lr_scheduler.load_state_dict(state)
+
+
+class _Plateau(_StateOf):
+    """Its own state holds one of its methods, which a checkpoint cannot."""
+
+    def state_dict(self) -> State:
+        state = dict(self.handler.state_dict())
+        state["scheduler"] = {name: value for name, value in state["scheduler"].items() if not callable(value)}
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        self.handler.load_state_dict(state)
 
 
 class _Patience(_StateOf):
@@ -114,6 +126,7 @@ class _TrackedRun(_StateOf):
 
 _STATES: dict[type, type[_StateOf]] = {
     LrScheduleHandler: _Rate,
+    ReduceLROnPlateauScheduler: _Plateau,
     EarlyStopHandler: _Patience,
     CheckpointSaver: _SavedFiles,
     Checkpoint: _SavedFiles,

@@ -2,6 +2,7 @@
 
 import re
 from copy import deepcopy
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from ignite.handlers.base_logger import BaseLogger
 from ignite.metrics import Metric
 from monai import handlers as monai_handlers
 from monai.engines import IterationEvents
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from medtrain import console
 from medtrain.config.components import blamed_on, built_value, instantiate, is_kind_of, locate, parts_of
@@ -80,6 +82,7 @@ def attach_from_config(name: str, entry: Component, trainer: Trainer, plan: Plan
 
     with blamed_on(f"Cannot attach {key} ({component['_target_']})", f"Give attach its arguments under {key}.attach."):
         _attach(key, handler, arguments, engine, trainer)
+    trainer.configured_handlers[key] = handler
     trainer.train_state.handlers[name] = with_state(handler, engine)
     if isinstance(handler, monai_handlers.TensorBoardHandler | BaseLogger):
         trainer.resources.callback(handler.close)
@@ -140,7 +143,17 @@ def _offered(key: str, component: Component, stage: str, trainer: Trainer, run: 
     if is_kind_of(key, component, monai_handlers.EarlyStopHandler, ignite_handlers.EarlyStopping):
         offered["trainer"] = trainer
         offered["score_function"] = _negative_loss if stage == "training" else _mean_dice
+    for inner_key, part in parts_of(key, component):
+        if is_kind_of(inner_key, part, ReduceLROnPlateau):
+            offered["step_transform"] = partial(_plateau_score, stage, part.get("mode", "min"))
     return offered
+
+
+def _plateau_score(stage: str, mode: str, engine: Engine) -> float:
+    """The loss or the mean Dice, turned round if the scheduler waits for it to move the other way."""
+    if stage == "training":
+        return _negative_loss(engine) if mode == "max" else -_negative_loss(engine)
+    return _mean_dice(engine) if mode == "max" else 1 - _mean_dice(engine)
 
 
 def _negative_loss(engine: Any) -> float:

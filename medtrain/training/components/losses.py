@@ -14,11 +14,12 @@ from torch import nn
 from medtrain import console
 from medtrain.config.components import locate, parameters_of, parts_of
 from medtrain.config.schema import Component
-from medtrain.nn.losses import Criterion, DiceCrossEntropy
+from medtrain.nn.losses import IGNORED, Criterion, DiceCrossEntropy, is_plain_cross_entropy
 from medtrain.planning.plan import Plan
 from medtrain.training.components.objections import refuse
 
 _ACTIVATIONS = ("softmax", "sigmoid", "other_act")
+_DILUTED = 0.9
 
 
 @dataclass
@@ -88,6 +89,12 @@ def watching_for_raw_logits(criterion: Criterion, plan: Plan) -> Iterator[None]:
 
 def check_activation(criterion: Criterion, plan: Plan) -> None:
     """Whether the loss reads the outputs as prediction will."""
+    if plan.activation == "sigmoid" and is_plain_cross_entropy(criterion.loss):
+        refuse(
+            plan,
+            "`loss` is a cross-entropy over classes that exclude each other, but data.activation is sigmoid: each "
+            "output is one structure, and none is background. Use torch.nn.BCEWithLogitsLoss.",
+        )
     for name, part in criterion.named_modules():
         title = f"`{name}` ({type(part).__name__})"
         if isinstance(part, DiceCrossEntropy) and part.activation != plan.activation:
@@ -130,4 +137,25 @@ def check_direction(criterion: Criterion, plan: Plan, wanted: torch.Tensor, targ
         console.warn(
             f"`loss` rises as the network gets surer of a correct '{names[-1]}'. It is given logits, so check its "
             f"sign, and that it applies the {plan.activation} activation."
+        )
+    if plan.activation == "softmax" and gradient.any() and not gradient[:, 0].any():
+        console.warn(
+            "`loss` never trains the background's output, and a voxel gets the label with the highest one. Have it "
+            "take a softmax (use_softmax=true in FocalLoss), or remove include_background=false."
+        )
+
+
+@torch.no_grad()
+def check_ignored_voxels(criterion: Criterion, wanted: torch.Tensor, target: torch.Tensor) -> None:
+    """Half a patch beside ignored voxels must give the loss that it gives beside a copy of itself."""
+    half, is_odd = divmod(target.shape[2], 2)
+    if is_odd or criterion.sees_whole_batch:  # A sum rightly falls with the number of voxels.
+        return
+    logits, classes = (torch.cat([each[:, :, :half]] * 2, 2) for each in (wanted - 0.5, target.clamp(min=0)))
+    whole = criterion(logits, classes)
+    classes[:, :, half:] = IGNORED
+    if 0 < criterion(logits, classes) < _DILUTED * whole:
+        console.warn(
+            "`loss` counts ignored voxels as voxels with no error, so it is weak where few are labelled. Take its "
+            "cross-entropy with torch's own and reduction='mean', which medtrain corrects."
         )

@@ -184,6 +184,8 @@ def _try_loss_alone(learner: Learner, plan: Plan, wanted: torch.Tensor, target: 
     # Another objective may call the loss with anything.
     if type(learner.objective) in (Supervised, Consistency) and type(learner.criterion.loss) is not DiceCrossEntropy:
         losses.check_direction(learner.criterion, plan, wanted, target)
+        if learner.criterion.has_ignored:
+            losses.check_ignored_voxels(learner.criterion, wanted, target)
 
 
 def _try_metrics(config: Config, plan: Plan, wanted: torch.Tensor) -> None:
