@@ -59,6 +59,8 @@ def _row(name: str, status: Status) -> list[str]:
     dice = "-" if status.dice is None else f"{status.dice:.3f}"
     if status.dice is not None and status.dice_step is not None:
         dice += f" at {status.dice_step}"
+    if status.is_on_training_cases:
+        dice += " on training cases"
     updated = ago(time.time() - status.updated) if status.updated else "-"
     return [name, status.state, _steps(status), left, dice, updated]
 

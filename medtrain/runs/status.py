@@ -27,6 +27,7 @@ class Status:
     dice: float | None = None
     dice_step: int | None = None
     """The step of the validation that gave `dice`, unless that is the final score."""
+    is_on_training_cases: bool = False
     updated: float | None = None
     problem: str | None = None
     folds: tuple["Status", ...] = ()
@@ -71,7 +72,8 @@ def _run_status(run: RunDir) -> Status:
     updated = _last_written(run.plan, run.history, run.progress, run.summary)
     if summary.get("status") == "completed" and not is_claimed:
         step = _number(summary, "step")
-        return Status(run.path, "completed", step, step, dice=_number(summary.get("dice"), "mean"), updated=updated)
+        dice, is_seen = _number(summary.get("dice"), "mean"), bool(summary.get("cases_also_trained_on"))
+        return Status(run.path, "completed", step, step, dice=dice, is_on_training_cases=is_seen, updated=updated)
 
     progress = {}
     with suppress(UserError):  # There is none before the first step, and the log says nearly as much.
@@ -93,8 +95,8 @@ def _run_status(run: RunDir) -> Status:
         _number(progress, "seconds_left") if state == "running" else None,
         _number(validation, "dice/mean"),
         _number(validation, "step"),
-        updated,
-        str(summary["error"]).strip().partition("\n")[0] if state == "failed" and "error" in summary else None,
+        updated=updated,
+        problem=str(summary["error"]).strip().partition("\n")[0] if state == "failed" and "error" in summary else None,
     )
 
 

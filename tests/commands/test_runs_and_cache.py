@@ -87,7 +87,7 @@ def test_each_state_is_told_and_one_bad_folder_hides_no_other(tmp_path, command,
     with (killed / "logs/metrics.jsonl").open("a") as log:
         log.write('{"stage": "validation", "step": 40')
     make_run(runs / "sweep/10", status="failed", step=3, error="Rank 1 died.\nIts stack")
-    make_run(runs / "sweep/9", status="completed", step=70, dice={"mean": 0.8764})
+    make_run(runs / "sweep/9", status="completed", step=70, dice={"mean": 0.8764}, cases_also_trained_on=2)
     make_run(runs / "cv/fold-0", status="completed", step=5000, dice={"mean": None})
     (runs / "cv/fold-1/logs").mkdir(parents=True)
     (make_run(runs / "damaged") / "summary.json").write_text("{")
@@ -111,7 +111,7 @@ def test_each_state_is_told_and_one_bad_folder_hides_no_other(tmp_path, command,
         ["runs/damaged", "unreadable", "-", "-", "-"],
         ["runs/model", "weights only", "-", "-", "-"],
         ["runs/new", "starting", "-", "-", "-"],
-        ["runs/sweep/9", "completed", "70/70", "-", "0.876"],
+        ["runs/sweep/9", "completed", "70/70", "-", "0.876 on training cases"],
         ["runs/sweep/10", "failed", "3/5000", "-", "-"],
     ]
     assert "is not valid JSON" in damage[0] and failure == ["runs/sweep/10: Rank 1 died."]

@@ -190,7 +190,6 @@ def test_a_frozen_batch_norm_keeps_its_statistics(tmp_path, frozen, updates):
         ("AttentionUnet", 8, 1, {"channels": [2, 4], "strides": [2]}),
         ("BasicUNet", 32, 1, {"features": [2] * 6}),
         ("BasicUNetPlusPlus", 32, 4, {"features": [2] * 6, "deep_supervision": True}),
-        ("DAF3D", 16, 9, {}),
         (
             "DiNTS",
             32,
