@@ -14,6 +14,9 @@ from medtrain.errors import UserError
 from medtrain.imaging.filenames import case_name, is_dicom, name_key
 from medtrain.text import counted, some
 
+_SUBJECT_IN_NAME = re.compile(r"(?<![^\W_])(sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
+"""BIDS names, and those of BraTS from 2023 on, which end in the number of a visit."""
+
 
 class CaseNames:
     """Finds a case by its name, by its file's name or path, or by the number that a spreadsheet made of `007`."""
@@ -58,12 +61,12 @@ def with_subjects(cases: Mapping[str, Case], path: Path, findings: Findings) -> 
 
 
 def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dict[str, Case]:
-    """Cases with no subject get the `sub-` part of a BIDS name, or else share one with those of their PatientID."""
+    """Cases with no subject get the one in their name, or else share one with those of their PatientID."""
     subjects, patients = {}, dict[str, list[str]]()
     for name, case in cases.items():
         if case.subject is not None:
             continue
-        if found := re.search(r"(?<![^\W_])sub-[^\W_]+", name):
+        if found := _SUBJECT_IN_NAME.search(name):
             subjects[name] = found[0]
         elif patient := _patient_of(case):
             patients.setdefault(patient, []).append(name)

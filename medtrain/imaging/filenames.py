@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ _NIFTI_KINDS = ("nii", "hdr", "img")
 _UNREADABLE = re.compile(
     r"\.(mnc|vt[ki]|gipl|par|head|tiff?|png|jpe?g|bmp|np[yz]|h5|hdf5|mat|mif|zarr|zip|stl)(\.gz)?$", re.IGNORECASE
 )
+_FIRST_TAGS = [struct.pack("<HH", *tag) for tag in ((2, 0), (2, 1), (8, 0), (8, 1), (8, 5), (8, 8), (8, 18), (8, 22))]
+"""Those that a DICOM file with no preamble starts with: its meta information, or any up to its SOPClassUID."""
 EXTENSIONS = "NIfTI, NRRD, MetaImage, MGZ or DICOM"
 
 
@@ -37,8 +40,8 @@ def is_dicom(path: Path) -> bool:
         return False
     except OSError:  # It may be a slice, and reading it will say what is wrong.
         return not path.suffix
-    # A file with no preamble starts with an element of group 8, which in raw voxels could be chance.
-    return start[128:] == b"DICM" or (start[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0") and not path.suffix[1:].isalpha())
+    # In raw voxels, the first tag of a file with no preamble could be chance.
+    return start[128:] == b"DICM" or (start[:4] in _FIRST_TAGS and not path.suffix[1:].isalpha())
 
 
 def holds_dicom(folder: Path) -> bool:
@@ -94,6 +97,11 @@ def without_twins(files: list[Path]) -> list[Path]:
         return not file.name.lower().endswith(".seg.nrrd") and not beside.isdisjoint(_NIFTI_KINDS)
 
     return [file for file in files if not is_twin(file)]
+
+
+def is_image_file(path: Path) -> bool:
+    """By its extension, whether or not medtrain can read it."""
+    return bool(volume_kind(path) or _UNREADABLE.search(path.name))
 
 
 def skipped_images(folder: Path) -> list[str]:

@@ -200,7 +200,10 @@ def _masks(
     for label, parts in drawn_segments(files, legend).items():
         paths = list(dict.fromkeys(file.path for file, _ in parts))
         if len(paths) > 1:
-            raise UserError(f"{label} is drawn in several files of one case: {some(paths)}. Keep one, or name it.")
+            raise UserError(
+                f"{label} is drawn in several files of one case: {some(paths)}. "
+                "Keep one, or name it with data.images and data.masks or in a manifest."
+            )
         if len(names := sorted({segment.name for _, segment in parts})) > 1:
             notes.append(f"{paths[0]} has {some(names)}, which together are read as {label}.")
         for file, segment in parts:

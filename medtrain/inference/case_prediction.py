@@ -15,7 +15,7 @@ from medtrain import heartbeat
 from medtrain.datasets.dataset import Case
 from medtrain.errors import MedtrainError, RunFailed, UserError
 from medtrain.files import clear_abandoned
-from medtrain.imaging.formats.registry import RESULT_EXTENSIONS, result_format, volume_files
+from medtrain.imaging.formats.registry import RESULT_EXTENSIONS, holds_result, result_format, volume_files
 from medtrain.imaging.masks import Legend, read_result
 from medtrain.imaging.volumes import Grid, ReadOptions, Volume, read_image, write_mask, write_volume
 from medtrain.inference.review import Findings
@@ -51,7 +51,7 @@ class Outputs:
         return [self.mask(case), self.probabilities(case)] if self.with_probabilities else [self.mask(case)]
 
     def is_finished(self, case: Case) -> bool:
-        return all(file.is_file() for file in self.files(case))
+        return holds_result(self.mask(case), self.format) and all(file.is_file() for file in self.files(case))
 
     def make_folders(self) -> None:
         deepest = self.folder / "probabilities" if self.with_probabilities else self.folder

@@ -192,7 +192,7 @@ def _score_pair(pair: Pair, job: _Job, threads: int, so_far: Findings) -> tuple[
     """One case's scores, the label values in its two files, and what was found wrong with them."""
     case, findings = pair.case, Findings()
     volumes, labels = read_pair(pair, job.labels, job.is_declared, job.config, findings)
-    values = [_checked_values(volume, labels, job.source, findings) for volume in volumes]
+    values = [_checked_values(volume, labels, job, findings) for volume in volumes]
     all_values = set[int]().union(*values)
     labels = labels or discovered_labels(all_values, None)
     if so_far.faults or findings.faults or not labels.structures:
@@ -214,14 +214,15 @@ def _score_pair(pair: Pair, job: _Job, threads: int, so_far: Findings) -> tuple[
     return scores, all_values, findings
 
 
-def _checked_values(volume: Volume, declared: LabelSet | None, source: Path | None, findings: Findings) -> list[int]:
+def _checked_values(volume: Volume, declared: LabelSet | None, job: _Job, findings: Findings) -> list[int]:
     values, path = distinct_values(volume.voxels), volume.grid.source
     undeclared = sorted(set(values) - ({*declared.values, declared.ignore} if declared else {0}))
     if len(undeclared) > MOST_UNDECLARED_VALUES:
         findings.faults.append(f"{path} has {len(values):,} different values. Check that it is a mask and not a scan.")
     elif declared and undeclared:
+        source = job.source or ("data.labels" if job.is_declared else "the references' list of structures")
         findings.faults.append(
-            f"{path} has values that {source or 'data.labels'} does not declare: {some(undeclared)}. "
+            f"{path} has values that {source} does not declare: {some(undeclared)}. "
             "Fix the file, or give --names a file that declares them."
         )
     return values

@@ -1,6 +1,7 @@
 """Case folders: by the user's patterns, in well-known layouts, and as DICOM exports."""
 
 import json
+import re
 import shlex
 
 import pydicom
@@ -12,8 +13,13 @@ from nifti_files import checked, make_folders, mask, save, save_scan, scan
 from medtrain import load_config
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
+from medtrain.datasets.dataset import Case
+from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts import find_inputs
+from medtrain.datasets.layouts.known import proposal
+from medtrain.datasets.layouts.patterns import Patterns, pattern_cases
 from medtrain.datasets.splits import write_splits
+from medtrain.datasets.subjects import with_inferred_subjects
 from medtrain.errors import UserError
 
 IMAGES = {"FLAIR": "{case}/FLAIR.nii.gz", "T1": "{case}/T1.nii.gz"}
@@ -173,7 +179,9 @@ def make_export(root):
 def test_a_dicom_export_is_paired_by_uid_and_split_by_patient_without_keeping_the_id(tmp_path):
     root = make_export(tmp_path / "export")
     save_series(root / "c", scan(9))
+    (root / "b/2023.zip").write_bytes(b"PK")
     dataset = checked(root)
+    assert any("leaves out b/2023.zip" in warning for warning in dataset.warnings)
     assert (dataset.channel_names, dataset.labels.structures) == (("CT",), {"GTV": (1,)})
     assert {split.val for split in dataset.splits} == {("a_2019", "a_2021"), ("b",)}
     assert any("no SEG or RTSTRUCT" in warning and "(c)" in warning for warning in dataset.warnings)
@@ -208,3 +216,37 @@ def test_series_become_channels_in_an_export_a_pattern_or_a_manifest(tmp_path):
         file.unlink()
     with pytest.raises(UserError, match=r"b/2020/RS\.dcm does not refer to one of the series"):
         checked(root)
+
+
+@pytest.mark.parametrize(
+    ("names", "patterns"),
+    [
+        (["volume-N.nii", "segmentation-N.nii"], ["volume-{case}.nii", "segmentation-{case}.nii"]),
+        (["img/img000N.nii", "label/label000N.nii"], ["img/img{case}.nii", "label/label{case}.nii"]),
+        (
+            ["pN/pN_CT.nrrd", "pN/pN_OAR_Lips.seg.nrrd", "pN/pN_OAR_Parotid_L.seg.nrrd"],
+            ["{case}/{case}_CT.nrrd", "{case}/{case}_OAR_{label}.seg.nrrd"],
+        ),
+    ],
+)
+def test_proposals_pair_files_by_their_number_and_find_a_label_within_a_name(tmp_path, names, patterns):
+    for path in (tmp_path / name.replace("N", number) for name in names for number in "123"):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert re.findall(r"=(\S+)'", proposal(tmp_path)) == patterns
+
+
+def test_a_mask_in_another_format_than_its_pattern_is_named(tmp_path):
+    for name in ("a/ct.nrrd", "a/liver.nii", "a/liver.stl", "a/spleen.nii.gz", "a/kidney.mnc", "a/notes.txt"):
+        (tmp_path / "a").mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    findings = Findings()
+    pattern_cases(tmp_path, Patterns({"CT": "{case}/ct.nrrd"}, "{case}/{label}.nii"), findings)
+    [warning] = findings.warnings
+    assert ": a/kidney.mnc, a/spleen.nii.gz." in warning
+
+
+def test_the_visits_of_a_brats_patient_share_a_subject():
+    names = ["BraTS-GLI-00005-100", "BraTS-GLI-00005-101_seg", "BraTS-MET-00005-000", "BraTS2021_00005"]
+    cases = with_inferred_subjects({name: Case(name, ()) for name in names}, Findings())
+    assert [case.subject for case in cases.values()] == ["BraTS-GLI-00005", "BraTS-GLI-00005", "BraTS-MET-00005", None]

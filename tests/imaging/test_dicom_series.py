@@ -45,6 +45,13 @@ def test_a_slope_for_each_slice_compression_copies_and_no_preamble(tmp_path):
     save_dicom(files[3], pydicom.dcmread(files[3]), uid.DeflatedExplicitVRLittleEndian)
     bare = item(**{element.keyword: element.value for element in pydicom.dcmread(files[4])})
     bare.save_as(files[4], implicit_vr=True)
+    bare = item(**{element.keyword: element.value for element in pydicom.dcmread(files[6])})
+    del bare.SpecificCharacterSet
+    bare.save_as(files[6], implicit_vr=True)
+    files[2].write_bytes(files[2].read_bytes()[132:])
+    spectrum = item(SOPClassUID=uid.MRSpectroscopyStorage, SOPInstanceUID="1.2", SeriesInstanceUID="1.3")
+    spectrum.Rows = spectrum.Columns = 1
+    save_dicom(tmp_path / "spectrum.dcm", spectrum)
     shutil.copy(files[5], tmp_path / "copy.dcm")
     (tmp_path / "notes.txt").write_text("exported on Monday")
     expected = scan().astype(float)

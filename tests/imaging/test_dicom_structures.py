@@ -118,7 +118,16 @@ def test_each_kind_of_seg_with_its_empty_frames_left_out(tmp_path, kind):
     if kind == "FRACTIONAL":
         masks = {name: np.where(inside, 0.6, 0.3) for name, inside in masks.items()}
     path = save_seg(tmp_path / "seg.dcm", series, masks, kind)
-    np.testing.assert_array_equal(painted(path, tmp_path / "ct", LABELS).voxels, label)
+    volume = painted(path, tmp_path / "ct", LABELS)
+    np.testing.assert_array_equal(volume.voxels, label)
+    assert any("Spleen as fractions" in note for note in volume.notes) == (kind == "FRACTIONAL")
+
+
+def test_contours_that_were_never_interpolated_are_named(tmp_path):
+    series = save_series(tmp_path / "ct", scan())
+    for levels, is_named in (((0, 2, 4), True), ((0, 1, 4), False)):
+        path = save_rtstruct(tmp_path / "RS.dcm", series, {"a": [square((0, 1), (2, 3), level) for level in levels]})
+        assert any("interpolate" in note for note in painted(path, tmp_path / "ct").notes) == is_named
 
 
 @pytest.mark.parametrize("kind", ["seg", "rtstruct"])

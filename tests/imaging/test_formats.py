@@ -123,6 +123,7 @@ def test_cropped_slicer_segments_are_matched_by_name_in_both_versions_of_the_for
     labels, crop = LabelSet({"liver": (1,), "spleen": (2,)}, (1, 2)), np.s_[:2, 1:3, 2:5]
     modern = {"space": "RAS", "space directions": AFFINE[:3, :3], "space origin": (AFFINE @ [0, 1, 2, 1])[:3]}
     modern |= {"Segment0_Name": "Spleen", "Segment0_LabelValue": 1, "Segment1_Name": "Liver", "Segment1_LabelValue": 7}
+    modern |= {"Segmentation_ReferenceImageExtentOffset": "0 1 2", "Segmentation_Extent": "0 1 1 2 2 4"}
     nrrd.write(str(path), mask((7, 1))[crop], modern)
     np.testing.assert_array_equal(painted(path, labels, grid).volume.voxels, mask())
 

@@ -5,6 +5,7 @@ import json
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
 from dicom_files import save_series
@@ -72,6 +73,8 @@ def test_every_format_in_gives_one_mask_and_every_format_out_one_score(tmp_path,
             csv.reader(review.splitlines())
         )
 
+    medtrain.predict(run, manifest, tmp_path / "seg", format="rtstruct", skip_existing=True, **ON_A_CPU)
+    assert pydicom.dcmread(tmp_path / "seg/x.dcm").Modality == "RTSTRUCT"
     with pytest.raises(UserError, match="is not DICOM"):
         medtrain.predict(run, others[0], tmp_path / "refused", format="seg", **ON_A_CPU)
     renamed = medtrain.predict(

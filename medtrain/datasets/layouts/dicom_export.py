@@ -11,7 +11,7 @@ from pathlib import Path
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import case_name, is_dicom, walk_files
+from medtrain.imaging.filenames import case_name, is_dicom, is_image_file, walk_files
 from medtrain.imaging.formats.dicom.headers import Header, read_header
 from medtrain.imaging.formats.dicom.series import Series, group_series, only_scan, series_at
 from medtrain.imaging.masks import MaskFile
@@ -28,9 +28,13 @@ class DicomExport:
     def __init__(self, root: Path, findings: Findings) -> None:
         self._root, self._findings = root, findings
         headers: list[Header] = []
-        for file in filter(is_dicom, walk_files(root)):
-            with findings.collecting():
-                headers += filter(None, [read_header(file)])
+        self._other_images: list[Path] = []
+        for file in walk_files(root):
+            if is_dicom(file):
+                with findings.collecting():
+                    headers += filter(None, [read_header(file)])
+            elif is_image_file(file):
+                self._other_images.append(file.relative_to(root))
         self._all_series = group_series(headers)
         self.scans = [series for series in self._all_series if series.is_scan]
         if self.scans and (others := [series.first.path for series in self._all_series if not series.is_scan]):
@@ -42,6 +46,7 @@ class DicomExport:
 
     def labelled_cases(self, selectors: Selectors) -> tuple[list[Case], tuple[str, ...]]:
         """A case for each scan that has a SEG or an RTSTRUCT, and the names of the channels."""
+        self._warn_of_other_images()
         drawn: dict[Series, list[Header]] = {}
         for header in self.structures:
             with self._findings.collecting():
@@ -77,6 +82,7 @@ class DicomExport:
 
     def scan_cases(self, selectors: Selectors) -> list[Case]:
         """A case for each scan of the first channel; with no selectors, for each scan."""
+        self._warn_of_other_images()
         if not self.scans:  # Reading it will say why it is no scan.
             return [Case(_names(self._root, [only_scan(self._root, self._all_series)])[0], (self._root,))]
         cases = []
@@ -84,6 +90,13 @@ class DicomExport:
             with self._findings.collecting():
                 cases.append(self._case(name, series, selectors))
         return cases
+
+    def _warn_of_other_images(self) -> None:
+        if self._other_images:
+            self._findings.warnings.append(
+                f"{self._root} is read as a DICOM export, which leaves out {some(self._other_images, 3)}. Unpack any "
+                "archive, and give scans in other formats by patterns or in a manifest."
+            )
 
     def _source_of(self, structures: Header) -> Series:
         found = [series for series in self.scans if series.first.series in structures.referenced_series]

@@ -116,9 +116,9 @@ def _templates(root: Path) -> Counter[str]:
         elif volume_kind(file):
             volumes[file] = None
     paths = [volume.relative_to(root).parts for volume in volumes if volume != root]
-    # The case is what varies most: the folder at some depth, or else the numbered start of a file's name.
+    # The case is what varies most: the folder at some depth, or else the numbered part of a file's name.
     candidates = [Counter(filter(None, (_by_folder(parts, depth) for parts in paths))) for depth in range(3)]
-    candidates.append(Counter(filter(None, map(_by_file_name, paths))))
+    candidates.append(_by_file_name(paths))
     return max(candidates, key=lambda templates: templates.total() - len(templates))
 
 
@@ -129,17 +129,28 @@ def _by_folder(parts: tuple[str, ...], depth: int) -> str | None:
     return "/".join([*parts[:depth], *(case.sub("{case}", part) for part in parts[depth:])])
 
 
-def _by_file_name(parts: tuple[str, ...]) -> str | None:
-    found = re.match(r".*?\d+(?=[_.-])", parts[-1])
-    return found and "/".join([*parts[:-1], "{case}" + parts[-1][found.end() :]])
+def _by_file_name(paths: Sequence[tuple[str, ...]]) -> Counter[str]:
+    """The case is a name up to its number; or the number alone, if that pairs `volume-7` with `segmentation-7`."""
+    found = [(parts, name) for parts in paths if (name := re.match(r"(.*?(\d+))(?=[_.-])", parts[-1]))]
+    starts, numbers = ({name[group] for _, name in found} for group in (1, 2))
+    group = 2 if len(starts) > 1.5 * len(numbers) else 1
+    return Counter(
+        "/".join([*parts[:-1], parts[-1][: name.start(group)] + "{case}" + parts[-1][name.end() :]])
+        for parts, name in found
+    )
 
 
 def _with_label_field(masks: Counter[str]) -> Counter[str]:
-    """Several masks in a folder that is named for them are one per structure."""
-    folders = Counter(template.rpartition("/")[0] for template in masks)
-    merged = Counter[str]()
-    for template, count in masks.items():
+    """Several masks are one per structure in a folder that is named for them, or with a start like `{case}_OAR_`."""
+    general = {}
+    for template in masks:
         folder, _, name = template.rpartition("/")
-        is_one_of_many = folders[folder] > 1 and _MASK_WORDS.search(folder) and "{case}" not in name
-        merged[f"{folder}/{{label}}{name.removeprefix(case_name(Path(name)))}" if is_one_of_many else template] += count
+        extension = name.removeprefix(case_name(Path(name)))
+        if start := re.match(r"\{case\}[_-][^\W_]+[_-]", name):
+            general[template] = f"{template.removesuffix(name)}{start[0]}{{label}}{extension}"
+        elif _MASK_WORDS.search(folder) and "{case}" not in name:
+            general[template] = f"{folder}/{{label}}{extension}"
+    sharing, merged = Counter(general.values()), Counter[str]()
+    for template, count in masks.items():
+        merged[general[template] if template in general and sharing[general[template]] > 1 else template] += count
     return merged

@@ -41,6 +41,7 @@ def _by_patterns(root: Path, masks: str | None, config: DataConfig, findings: Fi
     labelled = [case for case in cases if case.mask_files]
     if labelled:
         findings.faults += own.faults
+        findings.warnings += own.warnings
     return with_chosen_series(labelled, list(config.images or ()), config, findings)
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import holds_dicom, is_dicom, list_folder, volume_kind, without_twins
+from medtrain.imaging.filenames import holds_dicom, is_dicom, is_image_file, list_folder, volume_kind, without_twins
 from medtrain.imaging.masks import MaskFile
 from medtrain.text import counted, some
 
 _FIELDS = ("case", "subject", "label")
 _FIELD = re.compile(r"\{(case|subject|label)\}")
+_ANY_EXTENSION = re.compile(r"(\.seg)?\.[\w*?]+(\.gz)?$", re.IGNORECASE)
 _WILDCARDS = {"*": ".*", "?": "."}
 
 Fields = dict[str, str]
@@ -60,10 +61,14 @@ def pattern_cases(root: Path, patterns: Patterns, findings: Findings, within: Pa
             fields_of[key] = fields | fields_of.get(key, {})
         return grouped
 
-    channels = [by_case(find_matches(root, pattern, within)) for pattern in patterns.images.values()]
-    masks = (
-        by_case(_mask_matches(root, patterns.masks, within, [case for _, case in fields_of])) if patterns.masks else {}
-    )
+    near_misses: list[Path] = []
+    channels = [by_case(find_matches(root, pattern, within, (), near_misses)) for pattern in patterns.images.values()]
+    masks = {}
+    if patterns.masks:
+        # Only the scans' names can tell where the case ends in `case_7_left_kidney`.
+        is_ambiguous = any("{case}" in part and "{label}" in part for part in _parts(patterns.masks))
+        known = [case for _, case in fields_of if is_ambiguous]
+        masks = by_case(find_matches(root, patterns.masks, within, known, near_misses))
     _tell_apart(channels, masks)
     keys = sorted({key for found in (*channels, masks) for key, paths in found.items() if paths})
     # Visits are often named alike for every subject.
@@ -81,13 +86,26 @@ def pattern_cases(root: Path, patterns: Patterns, findings: Findings, within: Pa
             cases.append(Case(name, images, subject=fields.get("subject")).with_masks(files))
     if cases and patterns.images:
         _warn_of_other_folders(root, written[0], fields_of.values(), findings)
+    used = {path for case in cases for path in case.paths}
+    if skipped := sorted({path.relative_to(root) for path in near_misses if path not in used}):
+        findings.warnings.append(
+            f"Left out, because only their extension does not fit the patterns or cannot be read: {some(skipped, 3)}. "
+            "End the patterns in .* to take every format, and convert what cannot be read."
+        )
     return cases
 
 
 def find_matches(
-    root: Path, pattern: str, within: Path | None = None, cases: Iterable[str] = ()
+    root: Path,
+    pattern: str,
+    within: Path | None = None,
+    cases: Iterable[str] = (),
+    near_misses: list[Path] | None = None,
 ) -> Iterator[tuple[Path, Fields]]:
-    """The scans and masks that fit a pattern, in any letter case. With `cases`, `{case}` is one of those."""
+    """The scans and masks that fit a pattern, in any letter case. With `cases`, `{case}` is one of those.
+
+    The images that would be among them in another format are added to `near_misses`.
+    """
     case_choices = "|".join(map(re.escape, sorted(set(cases), key=len, reverse=True))) or ".+"
 
     def descend(folder: Path, parts: list[str], fields: Fields) -> Iterator[tuple[Path, Fields]]:
@@ -104,10 +122,19 @@ def find_matches(
         else:
             # With no extension after it, a case is a folder, and not each of the slices in one.
             candidates = filter(Path.is_dir, fitting) if parts[0] in ("{case}", "{subject}") else fitting
-            for entry in without_twins(list(filter(_is_scan_or_mask, candidates))):
+            matches = without_twins(list(filter(_is_scan_or_mask, candidates)))
+            if near_misses is not None and _stem(parts[0]) != parts[0]:
+                stems, taken = _expression(_stem(parts[0]), fields, case_choices), {_stem(m.name) for m in matches}
+                others = [entry for entry in entries if _stem(entry.name) not in taken and is_image_file(entry)]
+                near_misses.extend(entry for entry in others if stems.fullmatch(_stem(entry.name)))
+            for entry in matches:
                 yield entry, fields | fitting[entry].groupdict()
 
     return descend(root, _parts(pattern), {})
+
+
+def _stem(name: str) -> str:
+    return _ANY_EXTENSION.sub("", name)
 
 
 def _parts(pattern: str) -> list[str]:
@@ -144,12 +171,6 @@ def _expression(part: str, known: Fields, case_choices: str) -> re.Pattern[str]:
 
 def _is_scan_or_mask(path: Path) -> bool:
     return holds_dicom(path) if path.is_dir() else bool(volume_kind(path)) or is_dicom(path)
-
-
-def _mask_matches(root: Path, pattern: str, within: Path | None, cases: list[str]) -> Iterator[tuple[Path, Fields]]:
-    # Only the scans' names can tell where the case ends in `case_7_left_kidney`.
-    is_ambiguous = any("{case}" in part and "{label}" in part for part in _parts(pattern))
-    return find_matches(root, pattern, within, cases if is_ambiguous else ())
 
 
 def _tell_apart(channels: list[dict[CaseKey, dict[Path, Fields]]], masks: dict[CaseKey, dict[Path, Fields]]) -> None:

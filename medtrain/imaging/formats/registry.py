@@ -3,8 +3,10 @@
 A format's library is imported only when a file of that format is met.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
+from medtrain.errors import UserError
 from medtrain.imaging.filenames import is_dicom, pair_files, volume_kind
 from medtrain.imaging.formats.base import ReadOptions, ResultFormat, StructureFormat, VolumeFormat
 from medtrain.imaging.formats.metaimage import MetaImage
@@ -51,6 +53,18 @@ def result_format(name: str) -> type[ResultFormat]:
     from medtrain.imaging.formats.dicom.seg import Seg
 
     return Seg if name == "seg" else RtStruct
+
+
+def holds_result(path: Path, name: str) -> bool:
+    """Whether a result in this format lies at the path. A SEG and an RTSTRUCT have the same extension."""
+    if RESULT_EXTENSIONS[name] != ".dcm":
+        return path.is_file()
+    from medtrain.imaging.formats.dicom.headers import read_header
+
+    with suppress(UserError):
+        header = read_header(path)
+        return header is not None and header.modality == name.upper()
+    return False
 
 
 def _volume_format(path: Path) -> type[VolumeFormat]:

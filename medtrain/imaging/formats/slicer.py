@@ -15,6 +15,9 @@ from medtrain.imaging.formats.streams import packing, write_array
 from medtrain.imaging.grid import LPS_TO_RAS, Geometry, Grid
 from medtrain.imaging.labels import LabelSet
 
+_OFFSET_FIELD = "Segmentation_ReferenceImageExtentOffset"
+"""A file that has this field gives the origin of its own array."""
+
 
 class SlicerSegmentation(StructureFormat, ResultFormat):
     @classmethod
@@ -35,7 +38,8 @@ class SlicerSegmentation(StructureFormat, ResultFormat):
             for number in numbers:
                 self._add_segment(number)
             # Those versions also give the origin of the whole scan, and say here where the cropped array starts.
-            start = [int(index) for index in fields.get("Segmentation_Extent", "0 0 0 0 0 0").split()[::2]]
+            is_first_layout = "Segmentation_Extent" in fields and _OFFSET_FIELD not in fields
+            start = [int(index) for index in fields["Segmentation_Extent"].split()[::2]] if is_first_layout else [0] * 3
             self._transform = self._file.geometry.affine @ from_matvec(np.eye(3), start)
         except ValueError:
             raise self.fault("has a damaged list of segments. Save it again in 3D Slicer.") from None
@@ -99,7 +103,7 @@ def _segmentation_fields(labels: LabelSet, shape: tuple[int, int, int]) -> list[
     lines = [
         "Segmentation_ContainedRepresentationNames:=Binary labelmap|",
         "Segmentation_MasterRepresentation:=Binary labelmap",
-        "Segmentation_ReferenceImageExtentOffset:=0 0 0",
+        f"{_OFFSET_FIELD}:=0 0 0",
     ]
     for number, (name, value) in enumerate(zip(labels.structures, labels.painted, strict=True)):
         fields = {

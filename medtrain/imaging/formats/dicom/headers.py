@@ -165,7 +165,8 @@ def _read_header(path: Path, version: tuple[int, ...]) -> Header | None:
             return None
         sop_class = uid.UID(dataset.get("SOPClassUID", ""))
         # An image that ends early must not pass for a report or a screenshot, and be left out of its series.
-        has_pixels = "Rows" in dataset or "Image Storage" in sop_class.name
+        # A spectrum has rows and columns too, but no pixels.
+        has_pixels = ("Rows" in dataset and sop_class != uid.MRSpectroscopyStorage) or "Image Storage" in sop_class.name
         if has_pixels and not dataset.get("BitsAllocated"):
             raise EOFError
         image_type = dataset.get("ImageType") or ()

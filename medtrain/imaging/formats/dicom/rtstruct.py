@@ -64,8 +64,13 @@ class RtStruct(DerivedObject):
             self.require_resampling(on)
             return self.placed(segment, *self._on_own_planes(contours, on), on)
         mask = _filled(indices, axis, on.shape)
-        points = np.concatenate(indices)
-        if (points < -1).any() or (points > on.shape).any() or not _levels(indices, axis) <= set(range(on.shape[axis])):
+        points, levels = np.concatenate(indices), sorted({round(contour[0, axis]) for contour in indices})
+        if len(levels) > 2 and np.diff(levels).min() > 1:
+            self.notes.append(
+                f"{self.path} has {segment.name} on {len(levels)} slices of which no two are neighbours, and those "
+                "between stay empty. If it is one body, interpolate its contours and export it again."
+            )
+        if (points < -1).any() or (points > on.shape).any() or levels[0] < 0 or levels[-1] >= on.shape[axis]:
             return self.cut_off(segment, mask, on)
         return mask
 
@@ -152,10 +157,6 @@ class RtStruct(DerivedObject):
             )
         # The explicit syntax has only 64 KiB for a contour's points.
         save(stream, dataset, uid.ImplicitVRLittleEndian)
-
-
-def _levels(indices: list[np.ndarray], axis: int) -> set[int]:
-    return {round(contour[0, axis]) for contour in indices}
 
 
 def _filled(indices: list[np.ndarray], axis: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -91,8 +91,18 @@ class Seg(DerivedObject):
         """The index and the columns × rows of each frame that has a part of the segment."""
         owners = self._segment_of_frame
         indices = [index for index in range(len(self.header.planes)) if not owners or owners[index] == segment.index]
+        inside = faint = 0
         for index, frame in zip(indices, self._pixels.frames(indices), strict=True):
-            yield index, (frame > self._threshold if owners else frame == segment.index).T
+            mask = frame > self._threshold if owners else frame == segment.index
+            if self._threshold:
+                inside += int(np.count_nonzero(mask))
+                faint += int(np.count_nonzero(frame[~mask]))
+            yield index, mask.T
+        if faint:
+            self.notes.append(
+                f"{self.path} gives {segment.name} as fractions. The {inside:,} voxels above one half count, and "
+                f"{faint:,} fainter ones do not."
+            )
 
     @cached_property
     def _pixels(self) -> Pixels:
