@@ -12,6 +12,8 @@ import psutil
 import torch
 from ignite.engine import Events
 
+from medtrain.handlers.events import RunEvents
+
 
 class BareLoop:
     """Runs a bare step after each real one, so that both meet the same noise, and gives the ratios of their times.
@@ -47,7 +49,8 @@ class FedAndBare:
         self.path, self.ends = Path(path), []
 
     def attach(self, engine):
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self.note)
+        # A handler of ignite's own event would make the host wait at each step.
+        engine.add_event_handler(RunEvents.STEP_ENDED, self.note)
         engine.add_event_handler(Events.COMPLETED, self.report)
 
     def note(self, engine):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
 from medtrain.training.components.trial import try_components
 from medtrain.training.experiment import open_dataset_together, set_up
-from medtrain.training.sizing import require_room_for_batch
+from medtrain.training.sizing import BatchTooLarge, require_room_for_batch
 
 # TF32 keeps three decimal digits.
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
@@ -48,6 +49,9 @@ def _examine_rank(config: Config, world: World) -> list[Finding]:
     environment = check_environment(config, plan, world)
     show(environment)
     console.say(f"Training for {STEPS} steps: straight, resumed, and in one process.")
+    if world.device.type == "cuda" and not config.trainer.exact:
+        # The trials run in fp32, where a plan for half precision would not fit.
+        plan = plan_together(replace(config, trainer=replace(config.trainer, precision="fp32")), dataset, world)
     trial = Trial.of(config, dataset, plan)
     with tempfile.TemporaryDirectory(prefix="medtrain-doctor-") as own_folder:
         scratch = Path(world.on_main(lambda: own_folder))
@@ -82,7 +86,7 @@ def _run_alone(trial: Trial, folder: Path, parent: int) -> Observations | None:
     try:
         with existing_ranks(trial.config.launch) as world:
             return trial.run(folder, world)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, BatchTooLarge):
         return None
 
 

@@ -40,6 +40,10 @@ _EXACT_SUM_COPIES = 2
 """Exact mode adds the gradients up in 64 bits."""
 
 
+class BatchTooLarge(UserError):
+    """One device cannot hold its share of the batch."""
+
+
 @dataclass(frozen=True)
 class StepMemory:
     """The bytes that one device holds at the height of a training step."""
@@ -134,7 +138,7 @@ def require_room_for_batch(config: Config, dataset: Dataset, plan: Plan, world: 
     memory = step_memory(config, plan, patches, hardware.device, _has_undrawn(dataset))
     # The compiler keeps fewer tensors than were counted.
     if memory.counted > hardware.memory_bytes and not (memory.stand_in or config.trainer.compile):
-        raise UserError(
+        raise BatchTooLarge(
             f"A batch of {plan.batch_size} patches of {by(plan.patch_size)} needs over {gigabytes(memory.counted)} on "
             f"each rank, which has {gigabytes(hardware.memory_bytes)}. Lower data.patch_size or trainer.batch_size, or "
             "raise trainer.accumulation."

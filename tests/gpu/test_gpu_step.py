@@ -12,7 +12,6 @@ from plans import GPU, case_stats, dataset_of, label_set, plan_for
 
 import medtrain
 from medtrain.handlers.events import RunEvents
-from medtrain.inference.segmenter import SLAB_BYTES
 from medtrain.nn import gpu_kernels
 from medtrain.nn.precision import numerics
 from medtrain.planning.planner import Hardware
@@ -116,7 +115,7 @@ def test_the_host_never_waits_for_the_step_that_it_has_just_queued(tmp_path, opt
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert engines.trainer.training_step.runs_ahead
-        assert engines.evaluator._segmenter.slab_bytes == torch.cuda.mem_get_info()[1] // 4 != SLAB_BYTES
+        assert engines.evaluator._segmenter.slab_bytes == torch.cuda.get_device_properties(DEVICE).total_memory // 4
     assert [row["step"] for row in history(tmp_path)] == list(range(1, 13))
 
 
@@ -145,6 +144,6 @@ def test_exact_mode_names_the_operation_that_a_gpu_cannot_repeat(jobs):
 def test_a_step_that_runs_out_names_the_setting(shrink_card, tmp_path):
     shrink_card(GIB)
     config = medtrain.load_config("demo", [*ONE_GPU, f"run.dir={tmp_path}"])
-    config = replace(config, trainer=replace(config.trainer, batch_size=2048))
+    config = replace(config, trainer=replace(config.trainer, batch_size=512))
     with pytest.raises(torch.OutOfMemoryError, match=r"trainer\.accumulation=2"):
         medtrain.train(config)

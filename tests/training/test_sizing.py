@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import medtrain
 from medtrain.config.schema import TrainerConfig
+from medtrain.doctor import examination
 from medtrain.nn import losses
 from medtrain.nn.footprint import Footprint, without_values
 from medtrain.nn.network import assemble_network
@@ -93,9 +95,15 @@ def test_only_a_part_that_needs_values_is_counted_as_a_stock_one(part, target, s
     assert step_memory(config, small_plan(), 2, "cuda").stand_in == stand_in
 
 
-def test_a_batch_that_the_network_cannot_hold_is_refused(train):
+def test_a_batch_that_the_network_cannot_hold_is_refused(train, tmp_path, monkeypatch):
+    settings = [*component("model", "WideNet", width=2**20), "data.patch_size=[256,256,256]"]
     with pytest.raises(medtrain.UserError, match=r"needs over .* raise trainer.accumulation"):
-        train(*component("model", "WideNet", width=2**20), "data.patch_size=[256,256,256]")
+        train(*settings)
+    # In the doctor's trial on one rank, that is no fault of the config.
+    monkeypatch.setattr(examination, "die_with_parent", lambda _: None)
+    config = medtrain.load_config("smoke", ["launch.device=cpu"])
+    trial = SimpleNamespace(config=config, run=lambda *_: train(*settings))
+    assert examination._run_alone(trial, tmp_path, parent=0) is None
 
 
 @pytest.mark.parametrize(("batch", "advice"), [(4, "trainer.accumulation=2"), (1, "Lower data.patch_size")])
