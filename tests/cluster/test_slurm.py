@@ -125,7 +125,8 @@ def test_the_example_survives_its_time_limit_and_a_requeue_on_two_nodes(slurm, j
     slurm.ask("scontrol", "requeue", number)
     await_line(jobs.folder, log, "Resuming from step")
     # The time limit, at which SLURM looks only every half minute.
-    slurm.ask("scontrol", "update", f"job={number}", "TimeLimit=2")
+    minutes_used = int(slurm.ask("squeue", "-hj", number, "-o", "%M").partition(":")[0])
+    slurm.ask("scontrol", "update", f"job={number}", f"TimeLimit={minutes_used + 2}")
     await_line(jobs.folder, log, "Stopped by SIGUSR1 and saved")
     hold.unlink()
     wait_until(lambda: slurm.ask("squeue", "-hj", number, "-o", "%T") == "PENDING", pause=0.5)
