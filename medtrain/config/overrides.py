@@ -61,6 +61,8 @@ def _parse_value(key: str, text: str) -> Any:
     takes_any_text = key.split(".")[0] in COMPONENT_GROUPS + NAMED_COMPONENTS and not text.startswith(("[", "{"))
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
+    except (RecursionError, ValueError):
+        raise UserError(f"The value of {key} is nested too deeply, or has thousands of digits. Check it.") from None
     except HydraException:
         if takes_any_text:
             return text

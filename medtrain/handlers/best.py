@@ -1,7 +1,7 @@
 """Keeping the weights with the best validation Dice."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from monai.engines import SupervisedTrainer
@@ -11,22 +11,24 @@ from medtrain import console
 from medtrain.distributed.world import World
 from medtrain.handlers.checkpoint import CheckpointWriter
 from medtrain.handlers.events import RunEvents
-from medtrain.runs.folder import writing
-from medtrain.runs.weights import Damaged, read_checkpoint, snapshot
+from medtrain.runs.folder import RunDir, writing
+from medtrain.runs.weights import Damaged, read_checkpoint, read_weights, snapshot, write_checkpoint
 
 
 class KeepBest:
-    """Every rank follows the best score, and rank 0 writes its weights to `path`."""
+    """Every rank follows the best score, and rank 0 writes its weights to `best.pt`."""
 
-    def __init__(self, network: nn.Module, path: Path, writer: CheckpointWriter, world: World) -> None:
+    def __init__(self, network: nn.Module, run: RunDir, writer: CheckpointWriter, world: World) -> None:
         self._network = network
-        self._path = path
+        self._run = run
+        self._path = run.best
         self._writer = writer
         self._world = world
         self.dice: float | None = None
         self.step: int | None = None
 
     def attach(self, trainer: SupervisedTrainer) -> None:
+        trainer.add_event_handler(RunEvents.RUN_REQUESTED, lambda: self._world.on_main(self._rebuild_if_damaged))
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._forget_what_was_undone)
         trainer.add_event_handler(RunEvents.SCORED, self._compare)
 
@@ -36,6 +38,18 @@ class KeepBest:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.dice = state["best_dice"]
         self.step = state["best_step"]
+
+    def _rebuild_if_damaged(self) -> None:
+        """A checkpoint is saved before each validation, and that of the best step may still be there."""
+        if self.step is None or not (self._path.exists() and self._run.checkpoint(self.step).exists()):
+            return
+        try:
+            read_checkpoint(self._path)
+        except Damaged as error:
+            with suppress(Damaged):  # Then there is nothing to rebuild it from.
+                weights = read_weights(self._run.checkpoint(self.step))
+                write_checkpoint(self._path, {"step": self.step, "dice": self.dice, "network": weights})
+                console.warn(f"{error} It is written again from the checkpoint of step {self.step}.")
 
     def _forget_what_was_undone(self, trainer: SupervisedTrainer) -> None:
         """A run that falls back to an older checkpoint may find weights from the steps after it."""

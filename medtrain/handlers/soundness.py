@@ -20,7 +20,8 @@ def has_description(run: RunDir) -> bool:
     """Whether `plan.json`, `split.json` and `config.yaml` can be read."""
     try:
         Plan.load(run.plan)
-        read_json(run.split)
+        if not read_json(run.split):
+            return False
         # YAML that is cut short is often valid still, but lacks the sections at its end.
         return read_yaml(run.config).keys() >= {*COMPONENT_GROUPS, *NAMED_COMPONENTS}
     except UserError:

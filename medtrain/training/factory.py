@@ -120,7 +120,7 @@ def attach_handlers(
         stopwatch=stopwatch,
     )
     validate = Validate(evaluator.score, plan.validate_every, progress, stopwatch)
-    best = KeepBest(state.scored_network, run.best, writer, world)
+    best = KeepBest(state.scored_network, run, writer, world)
     plateau = ReduceOnPlateau(state.scheduler)
     early_stop = EarlyStop(config.validation.patience, config.validation.min_delta, progress)
     results = Results(

@@ -100,6 +100,8 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
         ("handlers.mine.size=3", "handlers.mine` has no `_target_`"),
         ("optimizer.lr=${trainer.rate}", "Cannot resolve optimizer.lr"),
         ("smoke", "Write key=value"),
+        pytest.param("model.x=" + "[" * 500 + "]" * 500, "nested too deeply", id="deep"),
+        pytest.param("seed=" + "9" * 5000, "thousands of digits", id="long"),
     ],
 )
 def test_a_mistake_gets_one_message_and_exit_2(argument, message, capsys, tmp_path, monkeypatch):
@@ -125,6 +127,13 @@ def test_a_faulty_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "mine.yaml")
+
+
+def test_an_element_of_a_job_array_can_take_its_fold_from_slurm(monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    element = "${oc.env:SLURM_ARRAY_TASK_ID}"
+    config = load_config(overrides=[f"data.fold={element}", f"run.dir=runs/cv/fold-{element}"])
+    assert config.data.fold == 3 and config.run.dir.endswith("runs/cv/fold-3")
 
 
 def test_cfg_job_prints_a_config_that_reads_back(capsys, tmp_path):

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 import torch
-from jobs import component, summary
+from jobs import component, summary, weights
 from phantoms import write_phantoms
 
 import medtrain
 from medtrain import cli
 from medtrain.distributed.signals import STOP_SIGNALS
-from medtrain.runs.weights import read_checkpoint
+from medtrain.runs.weights import read_checkpoint, read_weights
 
 
 def saved_steps(run):
@@ -84,11 +84,18 @@ def halved(content):
     return content[: len(content) // 2]
 
 
+def zeroed(content):
+    return content[:100] + bytes(128) + content[228:]
+
+
 DAMAGES = [
     ("summary.json", lambda content: b""),
     ("summary.json", without("intervals")),
     ("cases.csv", lambda content: b"".join(content.splitlines(keepends=True)[:-1])),
+    ("cases.csv", zeroed),
     ("model.pt", halved),
+    ("checkpoints/best.pt", halved),
+    ("split.json", lambda content: b"[]"),
     ("plan.json", halved),
     ("split.json", halved),
     ("config.yaml", lambda content: content[: content.index(b"\nloss:")]),
@@ -103,7 +110,11 @@ def test_what_a_checkpoint_can_rebuild_is_rebuilt(train):
         (run / name).write_bytes(damage(content))
         train()
         assert summary(run)["dice"] == dice and summary(run)["intervals"]
-        assert name == "summary.json" or (run / name).read_bytes() == content
+        if name.endswith("best.pt"):
+            assert read_checkpoint(run / name)["dice"] == dice["mean"]
+            torch.testing.assert_close(read_weights(run / name), weights(run), rtol=0, atol=0)
+        elif name != "summary.json":
+            assert (run / name).read_bytes() == content
 
 
 def test_a_labels_name_is_text_on_any_console(train, tmp_path, monkeypatch):
