@@ -25,6 +25,8 @@ _KINDS = (nn.Conv3d, nn.ConvTranspose3d, nn.Linear, nn.BatchNorm3d, nn.InstanceN
 _FEWEST_VOXELS = 64
 """Over fewer, a norm's gradient is mostly rounding."""
 
+_Shapes = tuple[torch.Size, ...]
+
 
 def sound_layer_settings(
     config: Config,
@@ -61,45 +63,50 @@ def sound_layer_settings(
     return settings
 
 
-def _input_shapes(network: nn.Module, image: torch.Tensor) -> dict[str, torch.Size]:
-    """By name, one stock layer of each form with the shape of its input."""
-    found: dict[tuple[str, torch.Size], str] = {}
+def _input_shapes(network: nn.Module, image: torch.Tensor) -> dict[str, _Shapes]:
+    """By name, one stock layer of each form with the shapes of its inputs."""
+    found: dict[tuple[str, _Shapes], str] = {}
 
     def note(name: str, layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if len(inputs) == 1 and inputs[0].shape[2:].numel() >= _FEWEST_VOXELS:
-            found.setdefault((repr(layer), inputs[0].shape), name)
+        if inputs and all(map(torch.is_tensor, inputs)) and inputs[0].shape[2:].numel() >= _FEWEST_VOXELS:
+            found.setdefault((repr(layer), tuple(each.shape for each in inputs)), name)
 
     with ExitStack() as hooks, torch.no_grad():
         for name, layer in network.named_modules():
             if isinstance(layer, _KINDS) and type(layer).__module__.startswith(("torch.nn.modules.", "medtrain.")):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
         network.eval()(image)
-    return {name: shape for (_, shape), name in found.items()}
+    return {name: shapes for (_, shapes), name in found.items()}
 
 
 def _first_fault(
-    fast: nn.Module, plain: nn.Module, shapes: dict[str, torch.Size], dtype: torch.dtype | None, device: torch.device
+    fast: nn.Module, plain: nn.Module, shapes: dict[str, _Shapes], dtype: torch.dtype | None, device: torch.device
 ) -> str | None:
     """What is wrong with the first layer of `fast` whose output or gradients are not those of its twin in `plain`."""
     fast.load_state_dict(plain.state_dict())
     layout = torch.channels_last_3d if is_channels_last(fast) else torch.contiguous_format
-    for name, shape in shapes.items():
+    for name, its_shapes in shapes.items():
         ours, theirs = fast.get_submodule(name), plain.get_submodule(name)
         heartbeat.beat()
         # A large layer's twin in float32 may not fit where the run itself does.
         with suppress(torch.OutOfMemoryError):
-            if fault := _fault_of(ours, theirs, _noise(shape, device, seed=0), dtype, layout):
+            inputs = [_noise(shape, device, seed) for seed, shape in enumerate(its_shapes, start=1)]
+            if fault := _fault_of(ours, theirs, inputs, dtype, layout):
                 return f"The layer '{name}' ({type(ours).__name__}) {fault}"
     return None
 
 
 def _fault_of(
-    ours: nn.Module, theirs: nn.Module, features: torch.Tensor, dtype: torch.dtype | None, layout: torch.memory_format
+    ours: nn.Module,
+    theirs: nn.Module,
+    inputs: list[torch.Tensor],
+    dtype: torch.dtype | None,
+    layout: torch.memory_format,
 ) -> str | None:
-    expected = _results(theirs, features, None)
-    features = features.contiguous(memory_format=layout) if features.ndim == 5 else features
+    expected = _results(theirs, inputs, None)
+    inputs = [each.contiguous(memory_format=layout) if each.ndim == 5 else each for each in inputs]
     try:
-        results = _results(ours, features.to(dtype or features.dtype), dtype)
+        results = _results(ours, [each.to(dtype or each.dtype) for each in inputs], dtype)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -113,19 +120,19 @@ def agrees(result: torch.Tensor, wanted: torch.Tensor) -> bool:
     return bool((result.to(wanted) - wanted).norm() <= TOLERANCE * wanted.norm())
 
 
-def _results(layer: nn.Module, features: torch.Tensor, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+def _results(layer: nn.Module, inputs: list[torch.Tensor], dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     for_training = torch.is_grad_enabled()
     layer.train(for_training).requires_grad_(for_training)
-    features, weights = features.detach().requires_grad_(for_training), list(layer.parameters())
-    with torch.autocast(features.device.type, dtype, enabled=dtype is not None):
-        output = layer(features)
+    inputs, weights = [each.detach().requires_grad_(for_training) for each in inputs], list(layer.parameters())
+    with torch.autocast(inputs[0].device.type, dtype, enabled=dtype is not None):
+        output = layer(*inputs)
     if not for_training:
         return {"output": output}
-    upstream = torch.empty_like(output).copy_(_noise(output.shape, output.device, seed=1))
-    of_input, *of_weights = torch.autograd.grad(output, [features, *weights], upstream)
-    results = {"output": output.detach(), "gradient of its input": of_input}
+    upstream = torch.empty_like(output).copy_(_noise(output.shape, output.device, seed=0))
+    gradients = [gradient.flatten() for gradient in torch.autograd.grad(output, [*inputs, *weights], upstream)]
+    results = {"output": output.detach(), "gradient of its input": torch.cat(gradients[: len(inputs)])}
     if weights:
-        results["gradient of its weights"] = torch.cat([gradient.flatten() for gradient in of_weights])
+        results["gradient of its weights"] = torch.cat(gradients[len(inputs) :])
     return results
 
 

@@ -50,7 +50,7 @@ def assemble_network(component: Component, plan: Plan, device_type: str, channel
         make_channels_last(network)
         (use_gpu_kernels if device_type == "cuda" else use_cpu_kernels)(network)
     elif isinstance(network, PlannedUNet) and channels_last is False:
-        network.layout = torch.contiguous_format
+        network.use_plain_layers()
     return network
 
 

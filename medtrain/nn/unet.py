@@ -70,6 +70,13 @@ class PlannedUNet(nn.Module):
         head_widths = [last_width, *widths[1:-1]][: 1 + extra_heads]
         self.heads = nn.ModuleList(_Head(width, out_channels, activation) for width in head_widths)
 
+    def use_plain_layers(self) -> None:
+        """torch's default layout and its own transposed convolution, for a device on which the fast ones fail."""
+        self.layout = torch.contiguous_format
+        for layer in self.modules():
+            if isinstance(layer, _Upsampling):
+                layer.is_plain = True
+
     def _turned(self, edges: Edges) -> tuple[int, ...]:
         """With the slice axis first, where a kernel of one voxel costs nothing."""
         return tuple(edges[axis] for axis in sorted(range(3), key=lambda axis: axis != self.slice_axis))
@@ -119,8 +126,11 @@ class _Upsampling(nn.ConvTranspose3d):
 
     def __init__(self, before: int, after: int, stride: Any) -> None:
         super().__init__(before, after, stride, stride)
+        self.is_plain = False
 
     def forward(self, coarse: torch.Tensor, fine: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        if self.is_plain:
+            return super().forward(coarse) + fine
         bias: Any = self.bias
         weight = self.weight.movedim(1, -1).flatten(1)
         blocks = nn.functional.linear(coarse.movedim(1, -1), weight.T, bias.repeat(math.prod(self.stride)))

@@ -58,6 +58,12 @@ def test_a_faulty_fast_layer_gives_way_to_torchs(check, monkeypatch, change, fin
     assert all(words in warning for words in ("InstanceNorm3d", finding, "rank 0", "trainer.channels_last=false"))
 
 
+def test_the_planned_unets_upsampling_is_compared_with_torchs(check, monkeypatch):
+    spoil(monkeypatch, torch.Tensor, "permute", torch.neg)
+    changes, warning = check()
+    assert (changes, "_Upsampling" in warning) == ({"channels_last": False}, True)
+
+
 def test_prediction_compares_the_outputs_alone(check, monkeypatch):
     config = with_plan(medtrain.load_config(overrides=["data.root=."]), PLAN)
     for change, channels_last in [(lambda out: 2 * out - out.detach(), None), (torch.neg, False)]:
