@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,6 +75,7 @@ def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) ->
                 "channels_last": is_channels_last(network),
                 "precision": run.config.trainer.precision,
                 "plan": run.plan.to_json(),
+                "calibration": run.calibration and replace(run.calibration, confidence={}).to_json(),
             }
             for run, network in zip(runs, networks, strict=True)
         ],

@@ -17,6 +17,7 @@ from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import MedtrainError
 from medtrain.files import is_sound_archive
 from medtrain.imaging.volumes import ReadOptions
+from medtrain.inference.calibration import Calibration
 from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures, rows_for_review
 from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
@@ -60,6 +61,7 @@ def load_segmenters(network: torch.nn.Module, weights: str, preprocessing: str, 
             windows["overlap"],
             windows["batch"],
             autocast_dtype=inference_dtype(member["precision"], target),
+            calibration=member["calibration"] and Calibration.from_json(member["calibration"]),
         )
         segmenters.append(segmenter)
     return segmenters
@@ -95,6 +97,7 @@ class CaseRunner:
                 if outcome.findings.warnings:
                     print(f"warning: {outcome.name}: {' '.join(outcome.findings.warnings)}", file=sys.stderr)
             table.add(rows_for_review(outcomes))
+            self._outputs.discard_notes(self._cases)
             written = sum(outcome.error is None for outcome in outcomes)
             print(f"Wrote {counted(written, 'mask')} to {self._outputs.folder}.")
             raise_failures(outcomes)

@@ -1,4 +1,4 @@
-"""How a run ended: `model.pt`, `cases.csv`, `summary.json`, and the same on the console."""
+"""How a run ended: `model.pt`, `calibration.json`, `cases.csv`, `summary.json`, and the same on the console."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
 from medtrain.handlers.soundness import has_results
 from medtrain.handlers.validate import Validate
+from medtrain.inference.calibration import Calibration
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, writing
 from medtrain.runs.weights import checksum, snapshot, write_tensors
@@ -66,6 +67,7 @@ class Results:
         run = self.run
         with writing(run.summary):
             run.summary.unlink(missing_ok=True)
+            run.calibration.unlink(missing_ok=True)
             if self.is_extension and run.model.exists():
                 run.model.replace(run.path / f"model-step-{self.progress.step}.pt")
 
@@ -79,6 +81,9 @@ class Results:
         if result := self.validate.final_result:
             weights = snapshot(self.network.state_dict())
             require_finite(weights, self.progress.step)
+            if result.confidence:
+                with writing(self.run.calibration):
+                    Calibration.fit(result.scores, result.confidence).save(self.run.calibration)
             write_tensors(self.run.model, weights)
             with writing(self.run.cases):
                 write_cases(self.run.cases, result.scores)

@@ -9,6 +9,7 @@ from monai.engines import SupervisedTrainer
 
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.inference.confidence import ByStructure
 from medtrain.scoring.metrics import Score
 
 
@@ -20,6 +21,8 @@ class ValidationResult:
     dice: dict[str, float | None]
     metrics: dict[str, float | None]
     preview: np.ndarray | None
+    confidence: dict[str, ByStructure]
+    """By case, for those that the network has not trained on."""
 
     @property
     def mean_dice(self) -> float:

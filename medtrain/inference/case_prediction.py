@@ -4,9 +4,10 @@ import math
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,26 @@ class Outputs:
         # In a folder of their own, so that the masks can be handed to `evaluate` as they lie.
         return self.folder / "probabilities" / f"{case.name}.nii.gz"
 
+    def _note(self, case: Case) -> Path:
+        return self.folder / f".{case.name}.dice"
+
+    def keep_expected_dice(self, case: Case, mask: np.ndarray, findings: Findings) -> None:
+        """Until its row is written. Unlike the rest of a row, it cannot be had from the mask after a kill."""
+        with suppress(OSError):  # Writing the mask then tells what is wrong with the folder.
+            self._note(case).write_text(f"{findings.expected_dice} {_checksum(mask)}")
+
+    def kept_expected_dice(self, case: Case, mask: np.ndarray) -> float | None:
+        with suppress(OSError, ValueError):
+            dice, checksum = self._note(case).read_text().split()
+            if int(checksum) == _checksum(mask):
+                return float(dice)
+        return None
+
+    def discard_notes(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            with suppress(OSError):
+                self._note(case).unlink()
+
     def files(self, case: Case) -> list[Path]:
         return [self.mask(case), self.probabilities(case)] if self.with_probabilities else [self.mask(case)]
 
@@ -78,6 +99,10 @@ class Outputs:
                     raise UserError(
                         f"The result {target} would overwrite the input {source}. Choose another {self.option} folder."
                     )
+
+
+def _checksum(mask: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(mask).data)
 
 
 def _identity(path: Path) -> tuple[int, int] | str:
@@ -136,7 +161,8 @@ class CasePredictor:
         if not self._writes:
             return Outcome(case.name)
         try:
-            findings = self._predictor.findings(mask, scan.grid, scan.warnings)
+            findings = self._predictor.findings(mask, scan)
+            self._outputs.keep_expected_dice(case, mask, findings)
             if probabilities is not None:
                 write_volume(self._outputs.probabilities(case), probabilities, scan.grid)
             write_mask(self._outputs.mask(case), mask, scan.grid, self._plan.labels, self._outputs.format)
@@ -152,7 +178,9 @@ class CasePredictor:
             mask = read_result(self._outputs.mask(case), Legend(self._plan.labels), self._reading, scan.grid)
             if not np.isin(np.unique(mask), self._plan.labels.values).all():
                 raise UserError("It has label values that this run does not write.")
-            return Outcome(case.name, self._predictor.findings(mask, scan.grid, warnings))
+            findings = self._predictor.measure(mask, scan.grid, warnings)
+            kept = self._outputs.kept_expected_dice(case, mask.astype(self._plan.labels.mask_dtype))
+            return Outcome(case.name, replace(findings, expected_dice=kept))
         except (UserError, MemoryError) as error:
             warning = f"Its mask was kept, but could not be reviewed. {_fault_of(case, error)}"
             return Outcome(case.name, Findings((warning,)))

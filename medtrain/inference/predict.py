@@ -22,7 +22,7 @@ from medtrain.inference.review import ReviewTable
 from medtrain.inference.sharing import Sharing
 from medtrain.inference.trained import TrainedRun, model_warnings, open_ensemble
 from medtrain.nn.precision import numerics
-from medtrain.text import counted
+from medtrain.text import counted, some
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,7 @@ def _report(job: _Job, predicted: Sequence[Outcome], reviewed: Sequence[Outcome]
     for name in doubtful:
         console.warn(f"{name}: {warnings[name]}")
     table.add(rows_for_review(outcomes))
+    job.outputs.discard_notes(job.cases)
 
     written = sum(outcome.error is None for outcome in predicted)
     message = f"Wrote {counted(written, 'mask')} to {job.outputs.folder}"
@@ -165,5 +166,7 @@ def _report(job: _Job, predicted: Sequence[Outcome], reviewed: Sequence[Outcome]
         message += f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there"
     console.say(f"{message}.")
     listed = f"the warnings on {counted(len(doubtful), 'case')}, and " if doubtful else ""
-    console.say(f"{table.path.name} there has {listed}the volume of each label.")
+    console.say(f"{table.path.name} there has {listed}the volume of each label. The lowest expected Dice is first.")
+    if uncalibrated := [run.folder for run in job.runs if run.calibration is None]:
+        console.say(f"There is no calibration.json in {some(uncalibrated)}, so trust that order, but not the values.")
     raise_failures(predicted)

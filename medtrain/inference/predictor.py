@@ -33,6 +33,7 @@ class Prediction:
 
     mask: nib.Nifti1Image
     warnings: tuple[str, ...]
+    expected_dice: float
     millilitres: dict[str, float]
     probabilities: nib.Nifti1Image | None
     """If they were asked for: one volume for each of `Predictor.outputs`, along the fourth axis."""
@@ -76,6 +77,7 @@ class Predictor:
         self.channels: tuple[str, ...] = plan.channel_names
         self.labels: dict[str, tuple[int, ...]] = dict(plan.labels.structures)
         self.outputs: tuple[str, ...] = plan.output_names
+        self.is_calibrated = all(each.calibration for each in runs)
         _warn(model_warnings(folders, runs, mirror))
 
     def __call__(self, image: Image | Sequence[Image], affine: ArrayLike | None = None) -> nib.Nifti1Image:
@@ -95,10 +97,12 @@ class Predictor:
         scan = predictor.prepare(stack_channels(self._opened(image, affine)))
         room = np.empty((len(self.outputs), *scan.grid.shape), np.float32) if probabilities else None
         mask = predictor.segment(scan, room)
-        findings = predictor.findings(mask, scan.grid, scan.warnings)
+        findings = predictor.findings(mask, scan)
+        assert findings.expected_dice is not None
         return Prediction(
             Nifti.image(mask, scan.grid),
             findings.warnings,
+            findings.expected_dice,
             dict(findings.millilitres),
             None if room is None else Nifti.image(room, scan.grid),
         )

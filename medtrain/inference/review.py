@@ -1,4 +1,4 @@
-"""`review.csv`: a row for each mask in a folder, with the reasons to look at it and the volume of each label."""
+"""`review.csv`: a row for each mask in a folder, the worst first, with the reasons to look at it and its volumes."""
 
 import csv
 import io
@@ -23,6 +23,7 @@ class Findings:
     warnings: tuple[str, ...] = ()
     millilitres: Mapping[str, float] = field(default_factory=dict)
     """By label; empty if there is no mask to measure."""
+    expected_dice: float | None = None
 
 
 class ReviewTable:
@@ -55,7 +56,9 @@ class ReviewTable:
 
     def _cells(self, case: str, findings: Findings) -> Cells:
         volumes = {self._volume_columns[label]: f"{volume:.6g}" for label, volume in findings.millilitres.items()}
-        return {"case": as_cell(case), "warnings": as_cell(" ".join(findings.warnings)), **volumes}
+        dice = "" if findings.expected_dice is None else f"{findings.expected_dice:.4f}"
+        warnings = as_cell(" ".join(findings.warnings))
+        return {"case": as_cell(case), "warnings": warnings, "expected_dice": dice, **volumes}
 
     def _update(self, removed: Collection[str], added: Mapping[str, Cells]) -> None:
         # Jobs of an array may share the folder, each with scans of its own.
@@ -66,8 +69,16 @@ class ReviewTable:
             columns = dict.fromkeys([*FIRST_COLUMNS, *self._volume_columns.values(), *in_use])
             writer = csv.DictWriter(text, list(columns), extrasaction="ignore")
             writer.writeheader()
-            writer.writerows(rows[case] for case in sorted(rows))
+            writer.writerows(sorted((rows[case] for case in sorted(rows)), key=_expected_dice))
             write_text(self.path, text.getvalue())
+
+
+def _expected_dice(row: Cells) -> float:
+    """A case that has none, such as one that failed, needs a look before all others."""
+    try:
+        return float(row["expected_dice"])
+    except ValueError:
+        return -1.0
 
 
 def _as_written(case: str) -> str:

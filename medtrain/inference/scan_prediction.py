@@ -1,13 +1,15 @@
 """One scan, from its voxels to its mask and what there is to say of it. No file is read or written here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from medtrain.errors import UserError
 from medtrain.imaging.postprocess import largest_component
 from medtrain.imaging.volumes import Grid, Volume
+from medtrain.inference.calibration import expected_dice
+from medtrain.inference.confidence import Opinion
 from medtrain.inference.ensemble import leading_plan
 from medtrain.inference.review import Findings
 from medtrain.inference.screening import Screen
@@ -28,6 +30,8 @@ class PreparedScan:
     images: list[np.ndarray]
     """One per segmenter, until they have been segmented."""
     mappings: list[GridMapping]
+    opinions: list[Opinion]
+    """Blank until then."""
 
 
 class ScanPredictor:
@@ -62,15 +66,25 @@ class ScanPredictor:
         for plan, treatment in zip(self._plans, treatments, strict=True):
             first = treatments.index(treatment)
             images.append(images[first] if first < len(images) else preprocess(scan.voxels, grid.spacing, plan)[0])
-        return PreparedScan(grid, warnings, images, mappings)
+        is_ensemble = len(mappings) > 1
+        opinions = [Opinion(plan, mapping, is_ensemble) for plan, mapping in zip(self._plans, mappings, strict=True)]
+        return PreparedScan(grid, warnings, images, mappings, opinions)
 
     def segment(self, scan: PreparedScan, probabilities: np.ndarray | None = None) -> np.ndarray:
         """The mask in RAS order. `probabilities` is room for those of the `plan`'s outputs."""
-        mask = segment_together(self._segmenters, scan.images, scan.mappings, probabilities)
+        mask = segment_together(self._segmenters, scan.images, scan.mappings, probabilities, scan.opinions)
         scan.images.clear()
         return largest_component(mask, self.plan.labels) if self._largest_component else mask
 
-    def findings(self, mask: np.ndarray, grid: Grid, scan_warnings: Sequence[str]) -> Findings:
+    def findings(self, mask: np.ndarray, scan: PreparedScan) -> Findings:
+        """For the mask that `segment` has made of `scan`."""
+        measured = self.measure(mask, scan.grid, scan.warnings)
+        found = [name for name, volume in measured.millilitres.items() if volume]
+        calibrations = [segmenter.calibration for segmenter in self._segmenters]
+        return replace(measured, expected_dice=expected_dice(scan.opinions, calibrations, found))
+
+    def measure(self, mask: np.ndarray, grid: Grid, scan_warnings: Sequence[str]) -> Findings:
+        """What a mask tells by itself."""
         labels = self._plans[0].labels
         structures = structures_of_mask(mask, grid.spacing, labels)
         millilitres = {name: each.millilitres for name, each in zip(labels.structures, structures, strict=True)}

@@ -6,6 +6,7 @@ for every class and every voxel. When even one slab of windows is too large, the
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, combinations, pairwise
 from typing import Any
@@ -18,6 +19,8 @@ from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.grid import enclosing
 from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
+from medtrain.inference.calibration import Calibration
+from medtrain.inference.confidence import Opinion
 from medtrain.inference.ensemble import Member, background, leading_plan, mean_probabilities
 from medtrain.inference.windows import Window, blend, cut, shared_voxels, spans, window_size, windows_over
 from medtrain.nn.heads import main_head, mark_main_output
@@ -49,9 +52,11 @@ class Segmenter:
         mirror: bool = False,
         autocast_dtype: torch.dtype | None = None,
         map_batches: MapBatches | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         mark_main_output(network, plan)  # A bundle builds the network by itself.
         self.plan, self.device = plan, torch.device(device)
+        self.calibration = calibration
         self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
         self._map_batches: MapBatches = map_batches or map
         self._window_batch = window_batch
@@ -61,9 +66,9 @@ class Segmenter:
         # Ranks that share windows must cut the same strips, whatever their GPUs.
         self.slab_bytes = slab_bytes_on(self.device) if map_batches is None else SLAB_BYTES
 
-    def segment(self, image: np.ndarray, mapping: GridMapping) -> np.ndarray:
+    def segment(self, image: np.ndarray, mapping: GridMapping, opinion: Opinion | None = None) -> np.ndarray:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
-        return segment_together([self], [image], [mapping])
+        return segment_together([self], [image], [mapping], opinions=[opinion] if opinion else ())
 
     def window_size(self, shape: Sequence[int]) -> tuple[int, ...]:
         return window_size(shape, self.plan, self._overlap)
@@ -120,15 +125,19 @@ def segment_together(
     images: Sequence[np.ndarray],
     mappings: Sequence[GridMapping],
     probabilities: np.ndarray | None = None,
+    opinions: Sequence[Opinion] = (),
 ) -> np.ndarray:
     """The mask from the mean probabilities of segmenters, each given its own image of the scan and its way back.
 
-    That mean is also written to `probabilities`, which may be a file mapped into memory.
+    That mean is also written to `probabilities`, which may be a file mapped into memory. `opinions`, one for each
+    segmenter, are filled in on the way.
     """
     members = [
         Member(each.plan, mapping, partial(each.probability_rows, image), each.device)
         for each, image, mapping in zip(segmenters, images, mappings, strict=True)
     ]
+    for number, opinion in enumerate(opinions):
+        members[number] = replace(members[number], rows_of=opinion.listening_to(members[number].rows_of))
     plan, box = leading_plan([each.plan for each in segmenters]), enclosing(each.crop for each in mappings)
     mask = np.zeros(mappings[0].scan_shape, dtype=plan.labels.mask_dtype)
     if probabilities is not None and mask[box].shape != mask.shape:

@@ -14,6 +14,7 @@ from medtrain.config.schema import Config
 from medtrain.config.settings import check_limits
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format
+from medtrain.inference.calibration import Calibration
 from medtrain.inference.segmenter import MapBatches, Segmenter
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import is_out_of_memory
@@ -46,6 +47,7 @@ class TrainedRun:
     config: Config
     """The model and the few settings that inference uses. All else is left at its default, unread."""
     weights: Path
+    calibration: Calibration | None = None
 
     @property
     def folder(self) -> Path:
@@ -65,9 +67,8 @@ class TrainedRun:
         settings = self.config.validation
         overlap = settings.overlap if overlap is None else overlap
         dtype = inference_dtype(self.config.trainer.precision, device)
-        return Segmenter(
-            network, self.plan, device, overlap, window_batch or settings.window_batch, mirror, dtype, map_batches
-        )
+        batch = window_batch or settings.window_batch
+        return Segmenter(network, self.plan, device, overlap, batch, mirror, dtype, map_batches, self.calibration)
 
     def load_network(self, device: torch.device) -> torch.nn.Module:
         """On a GPU that fails the start-up check, this also changes the precision that `segmenter` takes."""
@@ -177,7 +178,10 @@ def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
     elif reasons := list(reasons_to_distrust(config.model, "model")):
         lines = [f"Building the network in {run.config} could run any code:", *(f"  - {each}" for each in reasons)]
         raise UserError("\n".join([*lines, "If you trust whoever made this run, add --trust-code."]))
-    return TrainedRun(_with_trained_mirroring(plan, stored.get("transforms")), config, _weights_file(run, weights))
+    plan = _with_trained_mirroring(plan, stored.get("transforms"))
+    return TrainedRun(
+        plan, config, _weights_file(run, weights), Calibration.load(run.calibration, plan.labels.structures)
+    )
 
 
 def _with_trained_mirroring(plan: Plan, transforms: Any) -> Plan:

@@ -49,7 +49,7 @@ def _prepare(config: Config, dataset: Dataset, folder: StudyDir, world: World) -
     # The folds that have begun set the geometry, though another machine might plan otherwise.
     begun = next(filter(None, map(newest_checkpoint, runs)), None)
     plan = Plan.from_json(begun["plan"]) if begun else _plan_for_all(config, dataset, world)
-    # An ensemble needs one grid. Of the labels, it reflects only their typical thickness over all cases.
+    # An exported ensemble needs one grid. Of the labels, it reflects only their typical thickness over all cases.
     data = replace(
         config.data,
         spacing=config.data.spacing or list(plan.spacing),

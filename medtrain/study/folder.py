@@ -19,6 +19,10 @@ class StudyDir(RunDir):
     def sweep(self) -> Path:
         return self.path / "sweep.json"
 
+    @property
+    def label_review(self) -> Path:
+        return self.path / "label_review.csv"
+
     def _refuse_foreign_files(self) -> None:
         if self.plan.exists():
             raise UserError(f"{self.path} holds a single run. Choose another run.dir.")

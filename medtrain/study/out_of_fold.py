@@ -11,6 +11,7 @@ from medtrain.scoring.summary import print_summary, summarize
 from medtrain.scoring.table import read_cases, with_lesions, write_cases, write_lesions
 from medtrain.study.fold_plans import Fold
 from medtrain.study.folder import StudyDir
+from medtrain.study.label_review import review_labels
 from medtrain.text import counted, some
 
 _KEPT_OF_A_FOLD = ("step", "train_seconds", "patches_per_second", "dice")
@@ -28,6 +29,7 @@ def withdraw_results(folder: StudyDir) -> None:
     """While folds are training there is no table, so one that is stale or partial is never taken for the result."""
     with writing(folder.path):
         folder.summary.unlink(missing_ok=True)
+        folder.label_review.unlink(missing_ok=True)
         folder.cases.unlink(missing_ok=True)
         write_lesions(folder.lesions, [])
 
@@ -51,6 +53,7 @@ def record_results(
     with writing(folder.path):
         if ending["status"] == "completed":
             summary |= _pool_scores(folder, dataset, [folder.fold(fold["fold"]) for fold in folds])
+            summary["most_contradicted"] = review_labels(folder)
         folder.write_summary(summary)
     return summary
 
@@ -84,7 +87,9 @@ def show_results(folder: StudyDir, summary: dict[str, Any]) -> None:
         console.warn(
             f"These scores leave out {counted(len(left_out), 'case')} that no fold validates: {some(left_out)}."
         )
-    console.say(f"\n  Scores   {folder.cases}\n  Summary  {folder.summary}")
+    if suspects := summary["most_contradicted"]:
+        console.say(f"\nThe out-of-fold masks contradict these cases' labels most: {some(suspects)}.")
+    console.say(f"\n  Scores   {folder.cases}\n  Labels   {folder.label_review}\n  Summary  {folder.summary}")
 
 
 def _row(fold: dict[str, Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from medtrain.handlers.validate import ValidationResult
 from medtrain.handlers.vote import StopsByVote
 from medtrain.imaging.preview import overlay
 from medtrain.imaging.volumes import Volume, read_grid
+from medtrain.inference.confidence import ByStructure, Opinion
 from medtrain.inference.segmenter import Segmenter, slab_bytes_on
 from medtrain.nn.precision import inference_dtype
 from medtrain.nn.targets import Targets
@@ -40,6 +41,7 @@ class _CaseResult:
     scores: list[Score]
     metrics: dict[str, float]
     preview: np.ndarray | None
+    confidence: ByStructure = field(default_factory=dict)
 
 
 class _Signalled(Exception):
@@ -142,9 +144,11 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         with as_checked(files, experiment.dataset.stats[name].digest):
             grid = read_grid(files.images[0], experiment.read_options)
             label = read_reference(files, experiment.read_options, on=grid)
-        mask = self._segmenter.segment(case.image, case.mapping)
+        opinion = Opinion(experiment.plan, case.mapping)
+        mask = self._segmenter.segment(case.image, case.mapping, opinion)
         if name in self._scored_here:
-            self._case_results[name] = self._score_case(name, case.image, mask, label)
+            result = self._score_case(name, case.image, mask, label)
+            self._case_results[name] = replace(result, confidence=opinion.confidence())
         self._bar.update(engine.state.iteration)
         engine.state.batch = {"case": [name], "image": case.image[None], "label": label.voxels[None, None]}
         engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
@@ -193,7 +197,10 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         results = {name: result for shard in shards for name, result in shard.items()}
         scores = [score for name in self._names for score in results[name].scores]
         metrics = {key: mean_of_defined(results[name].metrics[key] for name in self._names) for key in self._metrics}
-        self._outcome = ValidationResult(scores, mean_dice(scores), metrics, results[self._previewed].preview)
+        trained_on = set(self._experiment.split.train)
+        confidence = {name: results[name].confidence for name in self._names if name not in trained_on}
+        preview = results[self._previewed].preview
+        self._outcome = ValidationResult(scores, mean_dice(scores), metrics, preview, confidence)
         # Stock handlers take NaN, but not None.
         numbers = {key: math.nan if value is None else value for key, value in metrics.items()}
         engine.state.metrics.update({"mean_dice": self._outcome.mean_dice, **numbers})

@@ -423,7 +423,9 @@ def test_the_review_has_each_case_with_its_warnings_and_volumes(tmp_path, scans,
     with pytest.raises(UserError):
         predict(run, scans, out)
     rows = review(out)
-    assert list(rows) == ["'007", "a", "b", "c"]
+    assert sorted(rows) == ["'007", "a", "b", "c"]
+    expected = [row["expected_dice"] for row in rows.values()]
+    assert expected == sorted(set(expected)) and expected[0] == rows["b"]["expected_dice"] == ""
     assert list(rows["a"]) == ["case", "warnings", "expected_dice", "'=1+1_ml", "b_ml"]
     voxel_ml = np.prod(nib.load(out / "a.nii.gz").header.get_zooms()) / 1000
     assert float(rows["a"]["b_ml"]) == pytest.approx((voxels(out / "a.nii.gz") == 850).sum() * voxel_ml, rel=1e-4)
@@ -446,6 +448,7 @@ def test_the_review_describes_the_masks_beside_it_after_a_kill(run, scans, out, 
     predict(other, scans / "c.nii.gz", out)
     predict(other, scans, out, skip_existing=True)
     assert review(out) == review(tmp_path / "straight")
+    assert not list(out.glob(".*"))
 
 
 def test_a_table_of_the_users_is_not_taken_for_the_review(run, scans, out):
@@ -453,7 +456,7 @@ def test_a_table_of_the_users_is_not_taken_for_the_review(run, scans, out):
     (out / "review.csv").write_text("case,verdict\na,good\n")
     predict(run, scans, out)
     assert (out / "review.csv").read_text() == "case,verdict\na,good\n"
-    assert list(review(out, "review-2.csv")) == ["a", "b", "c"]
+    assert sorted(review(out, "review-2.csv")) == ["a", "b", "c"]
 
 
 def test_what_a_killed_command_left_is_cleared_and_a_running_ones_file_is_not(run, scans, out):

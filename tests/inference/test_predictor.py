@@ -56,6 +56,7 @@ def test_masks_and_findings_are_those_of_predict(run, tmp_path):
             expected = voxels(tmp_path / "out/probabilities" / masks[case].name)
             np.testing.assert_allclose(found.probabilities.dataobj, expected, atol=1e-5)
             assert " ".join(found.warnings) == row["warnings"].removeprefix("'")
+            assert found.expected_dice == pytest.approx(float(row["expected_dice"]), abs=2e-4)
             assert found.millilitres["label 205"] == pytest.approx(float(row["label 205_ml"]), rel=1e-4)
         nib.save(found.mask, tmp_path / "saved.nii")
         assert nib.load(tmp_path / "saved.nii").header.get_xyzt_units() == written.header.get_xyzt_units()

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import signal
@@ -74,6 +75,15 @@ def test_each_case_is_scored_once_by_the_fold_that_never_saw_its_subject(straigh
     assert len((straight.run / "lesions.csv").read_text().splitlines()) - 1 == lesions > 0
     assert "Step 1/6" not in straight.output
     assert "Step 1/6" in (straight.run / "fold-2" / "logs" / "console.log").read_text()
+
+
+def test_every_case_is_listed_by_how_much_its_label_is_contradicted(straight, dataset):
+    rows = list(csv.DictReader((straight.run / "label_review.csv").read_text().splitlines()))
+    assert sorted(row["case"] for row in rows) == list(dataset[1])
+    contradictions = [float(row["contradiction"]) for row in rows]
+    assert contradictions == sorted(contradictions, reverse=True)
+    calibration = json.loads((straight.run / "fold-0/calibration.json").read_text())
+    assert [len(each) for each in calibration["confidence"].values()] == [2, 2]
 
 
 def test_folds_share_their_geometry_but_not_their_intensity_statistics(straight):

@@ -1,0 +1,99 @@
+"""`label_review.csv`: the cases of a cross-validation, with those first whose label is likeliest to be wrong.
+
+A low Dice alone also marks cases that are merely hard. There the network is unsure, so what counts here is how far the
+Dice falls short of what the network's confidence leads one to expect.
+"""
+
+import csv
+import io
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from scipy.stats import median_abs_deviation
+
+from medtrain.files import write_text
+from medtrain.inference.calibration import Calibration
+from medtrain.runs.folder import RunDir
+from medtrain.scoring.metrics import Score
+from medtrain.scoring.table import read_cases
+from medtrain.study.folder import StudyDir
+from medtrain.text import as_cell
+
+COLUMNS = ("case", "contradiction", "label", "dice", "expected_dice", "reference_ml", "predicted_ml")
+_LEAST_SPREAD = 0.02
+_MOST_NAMED = 5
+
+ExpectedDice = dict[tuple[str, str], float]
+"""By case and label."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    contradiction: float
+    """The root of the sum of the squares of its structures' shortfalls, each in units of that structure's spread."""
+    worst: Score
+    expected_dice: float
+
+
+def review_labels(folder: StudyDir) -> list[str]:
+    """Write the table of a finished cross-validation, and return its first few cases."""
+    suspects = rank_labels(read_cases(folder.cases), expected_out_of_fold(folder))
+    _write(folder.label_review, suspects)
+    return [each.worst.case for each in suspects[:_MOST_NAMED] if each.contradiction > 0]
+
+
+def expected_out_of_fold(folder: StudyDir) -> ExpectedDice:
+    return {key: dice for run in folder.folds().values() for key, dice in _expected_in_validation(run).items()}
+
+
+def _expected_in_validation(run: RunDir) -> ExpectedDice:
+    """For the structures that the network found in its validation cases. Empty for a run with no calibration."""
+    scores = read_cases(run.cases)
+    cases = sorted({score.case for score in scores})
+    calibration = Calibration.load(run.calibration, {score.label for score in scores})
+    if calibration is None or any(len(each) != len(cases) for each in calibration.confidence.values()):
+        return {}
+    return {
+        (case, label): calibration.structures[label].dice(confidence)
+        for label, by_case in calibration.confidence.items()
+        for case, confidence in zip(cases, by_case, strict=True)
+        if confidence
+    }
+
+
+def rank_labels(scores: Sequence[Score], expected: Mapping[tuple[str, str], float]) -> list[Suspect]:
+    """One for each case that has any Dice. Where nothing is `expected`, the structure's median Dice stands in."""
+    by_label: dict[str, list[tuple[Score, float]]] = defaultdict(list)
+    for score in scores:
+        if score.dice is not None:
+            by_label[score.label].append((score, score.dice))
+    by_case: dict[str, list[Suspect]] = defaultdict(list)
+    for label, own in by_label.items():
+        usual = median(dice for _, dice in own)
+        hopes = [expected.get((score.case, label), usual) for score, _ in own]
+        shortfalls = [hope - dice for hope, (_, dice) in zip(hopes, own, strict=True)]
+        spread = max(float(median_abs_deviation(shortfalls, scale="normal")), _LEAST_SPREAD)
+        for (score, _), hope, shortfall in zip(own, hopes, shortfalls, strict=True):
+            by_case[score.case].append(Suspect(shortfall / spread, score, hope))
+    suspects = []
+    for structures in by_case.values():
+        worst = max(structures, key=lambda each: each.contradiction)
+        contradiction = math.hypot(*(max(each.contradiction, 0) for each in structures))
+        suspects.append(Suspect(contradiction, worst.worst, worst.expected_dice))
+    return sorted(suspects, key=lambda each: (-each.contradiction, each.worst.case))
+
+
+def _write(path: Path, suspects: Sequence[Suspect]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(COLUMNS)
+    for each in suspects:
+        worst = each.worst
+        dice = [f"{value:.3f}" for value in (worst.dice, each.expected_dice)]
+        volumes = [f"{value:.6g}" for value in (worst.reference_ml, worst.predicted_ml)]
+        writer.writerow([as_cell(worst.case), f"{each.contradiction:.1f}", as_cell(worst.label), *dice, *volumes])
+    write_text(path, text.getvalue())
