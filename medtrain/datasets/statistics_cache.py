@@ -14,7 +14,7 @@ from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.imaging.volumes import ReadOptions
 
-FORMAT = 3
+FORMAT = 4
 """Part of each memo's key. Raise it when reading or measuring a case gives another result."""
 
 
