@@ -105,6 +105,13 @@ def read_weights(source: Path) -> dict[str, torch.Tensor]:
         checkpoint = _verified(stored, path)
         return dict(checkpoint.get("average", checkpoint["network"]))
     stored = next((stored[key] for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)), stored)
-    if not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
+    # Under any other key, it must be the only one. Of a student and a teacher, only the user can choose.
+    if len(inner := list(filter(_is_state_dict, stored.values()))) == 1:
+        stored = inner[0]
+    if not _is_state_dict(stored):
         raise UserError(f"{path} is not a state dict: it has the keys {list(stored)[:8]}. Save the network's own.")
     return {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in stored.items()}
+
+
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool(value) and all(isinstance(item, torch.Tensor) for item in value.values())

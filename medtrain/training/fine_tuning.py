@@ -84,9 +84,10 @@ def start_from(network: nn.Module, config: Config, plan: Plan) -> None:
 
 
 def _without_wrapper(theirs: dict[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A training framework stores the network as an attribute, as in `model.encoder.0.weight`."""
+    """A training framework stores the network under attributes, as in `model.net.encoder.0.weight`."""
     candidates = [theirs]
-    for prefix in dict.fromkeys(f"{name.partition('.')[0]}." for name in theirs):
+    paths = [name.split(".")[:-1] for name in theirs]
+    for prefix in dict.fromkeys(".".join(path[:depth]) + "." for depth in (1, 2, 3) for path in paths):
         candidates.append(
             {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
         )

@@ -75,7 +75,7 @@ def test_a_strangers_run_cannot_choose_the_code_that_is_run(tmp_path):
     named = ["model._target_=own_parts.Net", "trainer.freeze=[body]", "optimizer.lr=0"]
     assert_same_bits(run(tmp_path / "named", data, f"trainer.init_from={source}", *named), source)
 
-    wrappers = {"state_dict": "model.", "net": "module.", "model_state_dict": "_orig_mod."}
+    wrappers = {"state_dict": "model.", "net": "module.", "model_state_dict": "_orig_mod.", "ours": "model.net."}
     for key, prefix in wrappers.items():
         stored = {prefix + name: tensor for name, tensor in weights(source).items()}
         torch.save({"epoch": 3, key: stored, "optimizer": {"state": {}}}, tmp_path / "theirs.ckpt")
