@@ -163,7 +163,7 @@ def test_loggers_write_each_step_once(job):
     assert len(re.findall(r"research INFO: Epoch \[\d/\d\]\s+\[\d/3\]", job.both)) == len(STEPS)
     assert "own bar" in job.output
     assert (job.run / "log.txt").read_text().count("Garbage Count") >= 2
-    assert scalars(job.run / "monai", "Loss") == pytest.approx(losses(job))
+    assert scalars(job.run / "monai", "loss") == pytest.approx(losses(job))
     assert scalars(job.run / "ignite", "training/loss") == pytest.approx(losses(job))
     assert list(scalars(job.run / "ignite", "validation/mean_dice")) == [2, 4, 6, 8]
     assert scalars(job.run / "norms", "lr/group_0") == pytest.approx({4: 0.008, 8: 0.004})
@@ -184,7 +184,7 @@ def test_savers_remember_their_files_and_their_best_score(job):
 def test_mlflow_has_one_run_with_the_config_and_every_score(job, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     client = pytest.importorskip("mlflow").MlflowClient(f"sqlite:///{job.folder / 'mlflow.db'}")
-    for experiment, key in (("stock", "Loss"), ("medtrain", "training/loss")):
+    for experiment, key in (("stock", "loss"), ("medtrain", "training/loss")):
         (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
         points = client.get_metric_history(run.info.run_id, key)
         assert sorted((point.step, point.value) for point in points) == list(losses(job).items())

@@ -129,11 +129,17 @@ def _let_savers_resume(key: str, component: Component) -> None:
             part.setdefault("require_empty", False)
 
 
+def _named_loss(output: Any) -> dict[str, float]:
+    """Users' curves and scripts know it as `loss`, and MONAI would call a bare number `Loss`."""
+    return {"loss": float(output["loss"])}
+
+
 def _offered(key: str, component: Component, stage: str, trainer: Trainer, run: RunDir) -> dict[str, Any]:
     offered: dict[str, Any] = {}
     if is_kind_of(key, component, *_LOSS_LOGGERS):
         # Their default is the whole first sample, whose image they cannot log.
-        offered["output_transform"] = itemgetter("loss") if stage == "training" else monai_handlers.ignore_data
+        loss = itemgetter("loss") if "tag_name" in component else _named_loss
+        offered["output_transform"] = loss if stage == "training" else monai_handlers.ignore_data
     if is_kind_of(key, component, monai_handlers.MLFlowHandler):
         # With no name, it would take over any run of the experiment that has not finished.
         offered["run_name"] = str(run.path)
