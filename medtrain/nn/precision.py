@@ -3,11 +3,14 @@
 import ctypes
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from medtrain.errors import UserError
 
@@ -33,6 +36,25 @@ def cpu_has_bfloat16() -> bool:
     with suppress(OSError):
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
+
+
+def keep_small_maps_in_fp32(network: nn.Module) -> None:
+    """For half precision on a CPU, where torch 2.13 convolves a map that is no larger than the kernel wrongly.
+
+    Its gradient of the weights is then garbage, which need not be NaN, and the call can corrupt the heap.
+    """
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+            layer.forward = partial(_in_fp32_if_small, layer, layer.forward)  # type: ignore[method-assign]
+
+
+def _in_fp32_if_small(layer: Any, forward: Callable, *inputs: Any, **options: Any) -> torch.Tensor:
+    features, *others = inputs
+    axes = zip(features.shape[-3:], layer.kernel_size, layer.stride, strict=True)
+    if not any(kernel > stride and edge < kernel + stride - 1 for edge, kernel, stride in axes):
+        return forward(*inputs, **options)
+    with torch.autocast("cpu", enabled=False):
+        return forward(features.float(), *others, **options)
 
 
 def keep_freed_memory() -> None:

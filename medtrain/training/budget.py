@@ -20,11 +20,12 @@ from medtrain.imaging.resampling import resampled_shape
 from medtrain.inference.windows import shared_voxels, window_size
 from medtrain.nn.footprint import release_gpu_memory
 from medtrain.nn.layout import is_channels_last
-from medtrain.nn.network import build_network, check_fit
+from medtrain.nn.network import check_fit
 from medtrain.nn.precision import autocast_dtype, cpu_has_bfloat16, naming_inexact_operations
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import Hardware, hardware_of, uses_planned_unet
 from medtrain.planning.recipes import Recipe, ladder, recipe_without_budget
+from medtrain.training.components.learner import fresh_network
 from medtrain.training.experiment import with_plan
 from medtrain.training.sizing import fitted_plan, require_room_for_batch
 
@@ -92,7 +93,7 @@ def _climb(recipes: Sequence[Recipe], steps_within_budget: Callable[[Recipe], in
 def _seconds_per_step(config: Config, plan: Plan, world: World) -> float:
     """Time the network on noise. Real patches would need each recipe's spacing in the cache."""
     device, parts = world.device, config.trainer.accumulation
-    network = build_network(config.model, plan, device, config.trainer.channels_last)
+    network, _ = fresh_network(config, plan, world)
     check_fit(network, config.model, plan, device)
     network.train()
     samples = math.ceil(plan.batch_size / parts / world.size)

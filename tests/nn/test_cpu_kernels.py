@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from medtrain.nn.cpu_kernels import use_cpu_kernels
+from medtrain.nn.precision import keep_small_maps_in_fp32
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
@@ -49,3 +50,27 @@ def test_a_single_sample_is_convolved_in_halves(stride, kernel, padding):
     theirs = [expected, *torch.autograd.grad(expected.relu_().square().sum(), [exact, *reference.parameters()])]
     for actual, wanted in zip(ours, theirs, strict=True):
         assert (actual - wanted).norm() < 1e-5 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel", "stride", "shape"),
+    [
+        (nn.Conv3d, 3, 1, (2, 6, 6)),
+        (nn.Conv3d, 3, 2, (8, 1, 1)),
+        (nn.Conv3d, 4, 2, (8, 2, 6)),
+        (nn.Conv3d, 7, 2, (7, 8, 8)),
+        (nn.ConvTranspose3d, 3, 1, (2, 6, 6)),
+        (nn.Conv3d, 3, 1, (3, 3, 4)),
+    ],
+)
+def test_bfloat16_gives_the_right_gradient_on_small_maps(kind, kernel, stride, shape):
+    torch.manual_seed(0)
+    reference = kind(16, 32, kernel, stride, padding=(kernel - 1) // 2)
+    layer, features = deepcopy(reference), torch.randn(2, 16, *shape).bfloat16()
+    keep_small_maps_in_fp32(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = layer(features)
+    output.float().square().sum().backward()
+    reference(features.float()).square().sum().backward()
+    assert output.dtype == (torch.bfloat16 if shape == (3, 3, 4) else torch.float32)
+    assert (layer.weight.grad - reference.weight.grad).norm() < 0.02 * reference.weight.grad.norm()
