@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from medtrain.inference.predictor import Prediction, Predictor
     from medtrain.nn.losses import DiceCrossEntropy
     from medtrain.nn.muon import Muon
+    from medtrain.nn.nnunet import NnUNet
     from medtrain.nn.objectives import Consistency, Supervised
     from medtrain.nn.schedules import CosineDecay, PolynomialDecay, StepDecay, Unscheduled
     from medtrain.nn.unet import PlannedUNet
@@ -36,6 +37,7 @@ _EXPORTS = {
     "nn.objectives": ["Supervised", "Consistency"],
     "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay", "Unscheduled"],
     "nn.unet": ["PlannedUNet"],
+    "nn.nnunet": ["NnUNet"],
     "nn.muon": ["Muon"],
     "handlers.metrics": ["VoxelAccuracy"],
     "patches.augment": ["Augment"],

@@ -27,6 +27,7 @@ COMMANDS = {
     "export": "Write a MONAI bundle or an ONNX model.",
     "runs": "List runs with their state, step, time left and Dice.",
     "cache": "Show the space that each dataset takes in the cache, and free it.",
+    "import": "Turn an nnU-Net results folder into a model to predict with or fine-tune.",
 }
 
 

@@ -144,6 +144,30 @@ def writing_out(out: Path) -> Iterator[None]:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Give --out a path that can be written.") from None
 
 
+def require_vacant(out: Path) -> None:
+    """For a command whose `--out` is written by `atomic_folder`."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
+    if out.resolve() == Path.cwd():
+        raise UserError("The result takes the place of --out, so that cannot be the current folder. Name a new one.")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A new folder to fill, which then takes the place of `path`."""
+    path = path.resolve()
+    clear_abandoned(path.parent)
+    partial = partial_path(path)
+    partial.mkdir(parents=True)
+    try:
+        with folder_locked(partial):
+            yield partial
+            # A rename replaces an empty folder, and fails on one that has been filled meanwhile.
+            partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as stream:
         stream.write(text.encode("utf-8", errors="backslashreplace"))

@@ -110,6 +110,16 @@ def test_from_a_dicom_export_to_an_rtstruct(jobs):
     assert not any(b"Phantom" in content or b"P0-1" in content for content in kept)
 
 
+def test_from_an_nnunet_folder_to_a_fine_tuned_model(jobs):
+    reader = Reader(jobs, "from-nnunet.md", "trainer.max_steps=40")
+    assert "it has no validation masks" in " ".join(reader.printed("medtrain import").split())
+    assert summary(jobs.folder / "scores")["dice"]["mean"] > 0.8
+    assert "keep their weights: background, liver, kidney, spleen. New: pancreas." in reader.printed("init_from")
+    steps = history(jobs.folder / "runs" / "clinic")
+    assert steps[-1]["loss"] < 0.8 * steps[0]["loss"]
+    assert (jobs.folder / "bundle" / "models" / "model.pt").exists()
+
+
 def test_the_first_run(jobs):
     reader = Reader(jobs, "first-run.md", *SMALL_DEMO, "trainer.max_steps=15")
     first, unet = jobs.folder / "runs" / "first", jobs.folder / "runs" / "unet"

@@ -50,6 +50,30 @@ STEPS = (
     "An ensemble takes the most lenient of its members' rules.",
     "Turn the axes back.",
 )
+NNUNET_STEPS = (
+    "This model comes from nnU-Net, and each member's plan has a key nnunet. The network takes and returns RAS order, "
+    "and shapes and spacings here are in that order. Inside, its axes grow towards the sides in nnunet.axes.",
+    "If nnunet.file_axes is null, turn the scan to the closest RAS order. Otherwise ignore its header, take the file's "
+    "axis file_axes[i] to grow towards axes[i], and turn it to RAS order from there.",
+    "Cut off the outer planes that are 0 in every channel.",
+    "Normalise each channel. zscore: (x - mean) / std. minmax: scale its range to 0..1. ct: clip to low..high, then "
+    "(x - mean) / std with the stored constants. none: leave it. With nonzero, use only the voxels where any channel "
+    "is not 0 and the holes among them; the rest stay 0.",
+    "Resize to round(shape * voxel size / spacing), but not along slice_axis. Use cubic splines, as scikit-image's "
+    "resize with mode edge and no anti-aliasing, or interpolate linearly if nnunet.cubic is false. If one axis of the "
+    "scan, or else of the new grid, is the coarsest and over nnunet.anisotropy times the finest, resize each slice by "
+    "itself and take the nearest one.",
+    "Place windows of patch_size, counting along nnunet.axes. An axis of size <= patch gets one, padded with zeros, "
+    "(patch - size) // 2 of them in front. Otherwise n = ceil((size - patch) / max(patch * (1 - overlap), 1)), and "
+    "window i = 0..n starts at round(i * (size - patch) / n).",
+    "Average the windows' logits, weighted by a Gaussian at voxel patch // 2 whose deviation is "
+    "gaussian_sigma * patch.",
+    "Average the logits of all members, and resize them back linearly, with the same rule for nearest slices. Then "
+    "apply the activation.",
+    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
+    "channel, paint its output_values entry where the probability is above 0.5.",
+    "Put the mask back into the uncropped scan, which is 0 elsewhere, and turn the axes back.",
+)
 
 
 def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
@@ -60,7 +84,7 @@ def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) ->
     return {
         "format": FORMAT,
         "medtrain_version": __version__,
-        "steps": STEPS,
+        "steps": NNUNET_STEPS if plan.nnunet else STEPS,
         "channels": plan.channel_names,
         "spacing": plan.spacing,
         "patch_size": plan.patch_size,

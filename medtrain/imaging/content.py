@@ -11,10 +11,14 @@ def content_box(voxels: np.ndarray) -> Box:
     Blank is zero, or a channel's lowest value if that is negative, as with a CT's air or padding. Zeros go first, so
     that a border of zeros around any scan leads to the same box of the same voxels.
     """
-    outer = _box_around(voxels, np.zeros(len(voxels)))
+    outer = nonzero_box(voxels)
     inside = voxels[:, *outer]
     inner = _box_around(inside, np.minimum(inside.min(axis=(1, 2, 3)), 0))
     return tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(outer, inner, strict=True))
+
+
+def nonzero_box(voxels: np.ndarray) -> Box:
+    return _box_around(voxels, np.zeros(len(voxels)))
 
 
 def _box_around(voxels: np.ndarray, blank_values: np.ndarray) -> Box:

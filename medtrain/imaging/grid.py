@@ -65,6 +65,11 @@ class Grid:
         """In millimetres, for the array in the file's axis order."""
         return self.affine @ np.linalg.inv(orientations.inv_ornt_aff(self.turn, self.stored.shape))
 
+    @property
+    def orientation(self) -> str:
+        """The side that each of the file's axes grows towards, such as "LPS"."""
+        return "".join(orientations.ornt2axcodes(self.turn))
+
     def to_ras(self, stored: np.ndarray) -> np.ndarray:
         """A view of an array in the file's axis order, with its first three axes in RAS order."""
         return orientations.apply_orientation(stored, self.turn)

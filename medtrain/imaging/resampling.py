@@ -13,6 +13,8 @@ from scipy import ndimage
 
 Shape = tuple[int, ...]
 """One whole number per axis, in RAS order."""
+_SPLINE_MARGIN = 12
+"""Copies of the edge voxel. What lies beyond that many has no weight that float32 could hold."""
 
 
 def resampled_shape(
@@ -42,6 +44,15 @@ class Interpolation:
         lower, remainder = np.divmod(position, 2 * target)
         return cls(lower, lower + (remainder > 0), (remainder / (2 * target)).astype(np.float32))
 
+    @classmethod
+    def along(cls, source: int, target: int, nearest: int) -> "Interpolation":
+        """`between` if `nearest` is 0. Otherwise the nearest input, with a tie going up for 1 and down for -1."""
+        if not nearest:
+            return cls.between(source, target)
+        index = (source / target * (np.arange(target) + 0.5)).astype(int)
+        index = index if nearest > 0 else source - 1 - index[::-1]
+        return cls(index, index, np.zeros(target, np.float32))
+
     def part(self, outputs: slice, first_input: int) -> "Interpolation":
         """The same for some of the outputs, from an array that starts at `first_input`."""
         return Interpolation(self.lower[outputs] - first_input, self.upper[outputs] - first_input, self.weight[outputs])
@@ -69,6 +80,34 @@ def resize_by_halves(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         volume = resize(volume, step)
         if step == tuple(shape):
             return volume
+
+
+def resize_cubic(volume: np.ndarray, shape: Sequence[int], slice_axis: int | None = None) -> np.ndarray:
+    """With cubic splines and within the volume's own range, as scikit-image does with `mode="edge"`, but axis by axis.
+
+    The slices along `slice_axis` stay apart, and each within its own range.
+    """
+    in_plane = tuple(axis for axis in range(3) if axis != slice_axis)
+    low, high = volume.min(in_plane, keepdims=True), volume.max(in_plane, keepdims=True)
+    for axis in sorted(in_plane, key=lambda axis: shape[axis] / volume.shape[axis]):
+        if shape[axis] != volume.shape[axis]:
+            volume = _cubic_along(volume, axis, shape[axis])
+    return volume.clip(low, high)
+
+
+def _cubic_along(volume: np.ndarray, axis: int, target: int) -> np.ndarray:
+    margins = [(_SPLINE_MARGIN, _SPLINE_MARGIN) if each == axis else (0, 0) for each in range(3)]
+    knots = np.pad(volume, margins, mode="edge")
+    ndimage.spline_filter1d(knots, axis=axis, output=knots)
+    whole, part = np.divmod((np.arange(target) + 0.5) * volume.shape[axis] / target - 0.5 + _SPLINE_MARGIN, 1)
+    result = np.zeros([target if each == axis else edge for each, edge in enumerate(volume.shape)], np.float32)
+    for offset in (-1, 0, 1, 2):
+        distance = np.abs(part - offset)
+        weight = ((2 - distance) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
+        term = knots.take(whole.astype(int) + offset, axis)
+        term *= weight.astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        result += term
+    return result
 
 
 def interpolate(volume: Any, axes: Sequence[Interpolation], first_axis: int = 0) -> Any:

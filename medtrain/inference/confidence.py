@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 import torch
 
+from medtrain.inference.ensemble import activated
 from medtrain.planning.grid_mapping import GridMapping, ProbabilityRows
 from medtrain.planning.plan import Plan
 
@@ -30,7 +31,7 @@ class Opinion:
             rows = slice(0, 0)
             for piece in rows_of(columns):
                 rows = slice(rows.stop, rows.stop + piece.shape[1])
-                self._add(piece, rows, columns)
+                self._add(activated(piece, self.plan) if self.plan.nnunet else piece, rows, columns)
                 yield piece
 
         return passing_on

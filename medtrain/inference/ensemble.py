@@ -1,6 +1,6 @@
 """The mean of several networks' probabilities, as a stream of rows on the scan's grid."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ class Member:
     plan: Plan
     mapping: GridMapping
     rows_of: ProbabilityRows
+    """For a model from nnU-Net it gives logits, which become probabilities only on the scan's grid."""
     device: torch.device
 
 
@@ -32,19 +33,38 @@ def mean_probabilities(members: Sequence[Member], box: Box, strip: slice) -> Ite
     """For the columns `strip` of `box`, which is the part of the scan that any member sees."""
     leading = leading_plan([member.plan for member in members])
 
-    def mean_on_own_grid(group: Sequence[Member], columns: slice) -> Iterator[torch.Tensor]:
-        return _mean_rows([_as_outputs_of(leading, member, columns) for member in group])
-
     def on_scan(group: Sequence[Member]) -> Iterator[torch.Tensor]:
-        mapping, rows_of = group[0].mapping, partial(mean_on_own_grid, group)
+        mapping, in_crop = group[0].mapping, partial(_mean_in_crop, group, leading)
         if mapping.crop == box:
-            return mapping.probabilities_back(rows_of, strip)
-        return _padded(mapping, rows_of, box, strip, torch.from_numpy(background(leading)).to(group[0].device))
+            return in_crop(strip)
+        return _padded(mapping, in_crop, box, strip, torch.from_numpy(background(leading)).to(group[0].device))
 
-    # Resizing is linear, so members that share a grid are averaged first and resized once.
-    if all(member.mapping == members[0].mapping for member in members):
+    if all(_averages_with(member, members[0]) for member in members):
         return on_scan(members)
     return _mean_rows([on_scan([member]) for member in members])
+
+
+def _averages_with(one: Member, other: Member) -> bool:
+    """Resizing is linear, so members that share a grid are averaged first and resized once."""
+    has_logits = one.plan.nnunet or other.plan.nnunet
+    return one.mapping == other.mapping and (not has_logits or one.plan == other.plan)
+
+
+def _mean_in_crop(group: Sequence[Member], leading: Plan, strip: slice) -> Iterator[torch.Tensor]:
+    plan, back = group[0].plan, partial(group[0].mapping.probabilities_back, strip=strip)
+    if plan.nnunet:
+        logits = back(lambda columns: _mean_rows([iter(each.rows_of(columns)) for each in group]))
+        return _as_outputs_of(leading, plan, (activated(piece, plan) for piece in logits))
+    return back(
+        lambda columns: _mean_rows([_as_outputs_of(leading, each.plan, each.rows_of(columns)) for each in group])
+    )
+
+
+def activated(logits: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """The probabilities for C×X×Y×Z logits. Channels that are stored last are not moved."""
+    if plan.activation == "sigmoid":
+        return logits.sigmoid()
+    return logits.softmax(0) if logits.stride(0) > 1 else logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
 
 
 def background(plan: Plan) -> np.ndarray:
@@ -54,8 +74,7 @@ def background(plan: Plan) -> np.ndarray:
     return outputs
 
 
-def _as_outputs_of(leading: Plan, member: Member, columns: slice) -> Iterator[torch.Tensor]:
-    plan, pieces = member.plan, member.rows_of(columns)
+def _as_outputs_of(leading: Plan, plan: Plan, pieces: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     if leading.activation == "softmax" or plan.output_names == leading.output_names:
         return iter(pieces)
     outputs = plan.outputs_of_structures
@@ -63,9 +82,9 @@ def _as_outputs_of(leading: Plan, member: Member, columns: slice) -> Iterator[to
 
 
 def _padded(
-    mapping: GridMapping, rows_of: ProbabilityRows, box: Box, strip: slice, blank: torch.Tensor
+    mapping: GridMapping, in_crop: ProbabilityRows, box: Box, strip: slice, blank: torch.Tensor
 ) -> Iterator[torch.Tensor]:
-    """`mapping.probabilities_back` for a strip of a `box` that reaches beyond the mapping's crop."""
+    """`in_crop` for a strip of a `box` that reaches beyond the mapping's crop."""
     x, y, z = (slice(own.start - at.start, own.stop - at.start) for own, at in zip(mapping.crop, box, strict=True))
     height, width, depth = box[0].stop - box[0].start, strip.stop - strip.start, box[2].stop - box[2].start
 
@@ -78,7 +97,7 @@ def _padded(
         yield from blank_rows(height)
         return
     yield from blank_rows(x.start)
-    for piece in mapping.probabilities_back(rows_of, slice(first - y.start, last - y.start)):
+    for piece in in_crop(slice(first - y.start, last - y.start)):
         padded = blank.repeat(1, piece.shape[1], width, depth)
         padded[:, :, first - strip.start : last - strip.start, z] = piece
         yield padded

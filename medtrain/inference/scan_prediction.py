@@ -53,17 +53,19 @@ class ScanPredictor:
                 f"{plan.in_channels} ({some(plan.channel_names)}). Give one file per channel, named <case>_0000, "
                 "<case>_0001 and so on, or one volume with the channels along its fourth axis."
             )
-        return (*scan.notes, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
+        turned = self._screen.orientation_warnings(scan.grid.orientation)
+        return (*scan.notes, *turned, *self._screen.scan_warnings(scan.voxels, scan.grid.spacing))
 
     def prepare(self, scan: Volume) -> PreparedScan:
         grid, warnings = scan.grid, self.scan_warnings(scan)
-        mappings = [GridMapping.of(scan.voxels, grid.spacing, plan) for plan in self._plans]
-        for plan, mapping in zip(self._plans, mappings, strict=True):
+        plans = [plan.for_files(grid.orientation) for plan in self._plans]
+        mappings = [GridMapping.of(scan.voxels, grid.spacing, plan) for plan in plans]
+        for plan, mapping in zip(plans, mappings, strict=True):
             if cause := oversize(mapping.shape, plan, self._max_voxels, "--max-voxels", usable_bytes()):
                 raise UserError(f"{grid.source} has {grid}, which {cause}")
-        treatments = [_treatment(plan, mapping) for plan, mapping in zip(self._plans, mappings, strict=True)]
+        treatments = [_treatment(plan, mapping) for plan, mapping in zip(plans, mappings, strict=True)]
         images: list[np.ndarray] = []
-        for plan, treatment in zip(self._plans, treatments, strict=True):
+        for plan, treatment in zip(plans, treatments, strict=True):
             first = treatments.index(treatment)
             images.append(images[first] if first < len(images) else preprocess(scan.voxels, grid.spacing, plan)[0])
         is_ensemble = len(mappings) > 1
@@ -72,7 +74,8 @@ class ScanPredictor:
 
     def segment(self, scan: PreparedScan, probabilities: np.ndarray | None = None) -> np.ndarray:
         """The mask in RAS order. `probabilities` is room for those of the `plan`'s outputs."""
-        mask = segment_together(self._segmenters, scan.images, scan.mappings, probabilities, scan.opinions)
+        segmenters = [each.for_files(scan.grid.orientation) for each in self._segmenters]
+        mask = segment_together(segmenters, scan.images, scan.mappings, probabilities, scan.opinions)
         scan.images.clear()
         return largest_component(mask, self.plan.labels) if self._largest_component else mask
 
@@ -93,4 +96,4 @@ class ScanPredictor:
 
 def _treatment(plan: Plan, mapping: GridMapping) -> tuple[object, ...]:
     """Members that agree in this share one image of the scan."""
-    return mapping, plan.normalization, plan.antialias
+    return mapping, plan.normalization, plan.antialias, plan.nnunet

@@ -23,6 +23,7 @@ class Screen:
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plan = plans[0]
+        self._trained_on = sorted({plan.nnunet.trained_on for plan in plans if plan.nnunet and plan.nnunet.trained_on})
         # A profile lists the structures in the order of its own plan.
         alike = [plan for plan in plans if list(plan.labels.structures) == list(plans[0].labels.structures)]
         profiles = [plan.profile for plan in alike if plan.profile]
@@ -42,6 +43,14 @@ class Screen:
             *intensity_oddities(scan, profile, plan.channel_names, units_matter, TRAINING),
         ]
         return warnings + [oddity.text for oddity in oddities]
+
+    def orientation_warnings(self, orientation: str) -> list[str]:
+        return [
+            f"It is stored as {orientation}, and the model was trained on {wanted} files and does not turn scans, so "
+            f"sides may be swapped. Import the model with --orientation {wanted}."
+            for wanted in self._trained_on
+            if wanted != orientation
+        ]
 
     def mask_warnings(self, structures: Sequence[StructureMeasures]) -> list[str]:
         if self._profile is None:

@@ -6,6 +6,7 @@ for every class and every voxel. When even one slab of windows is too large, the
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain, combinations, pairwise
@@ -21,8 +22,8 @@ from medtrain.imaging.grid import enclosing
 from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
 from medtrain.inference.calibration import Calibration
 from medtrain.inference.confidence import Opinion
-from medtrain.inference.ensemble import Member, background, leading_plan, mean_probabilities
-from medtrain.inference.windows import Window, blend, cut, shared_voxels, spans, window_size, windows_over
+from medtrain.inference.ensemble import Member, activated, background, leading_plan, mean_probabilities
+from medtrain.inference.windows import Window, blend, cut, spans_of_axes, window_size, windows_over
 from medtrain.nn.heads import main_head, mark_main_output
 from medtrain.nn.layout import is_channels_last
 from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
@@ -59,12 +60,21 @@ class Segmenter:
         self.calibration = calibration
         self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
         self._map_batches: MapBatches = map_batches or map
-        self._window_batch = window_batch
-        mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in plan.mirror_axes] if mirror else []
-        self._flips = [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
+        self._window_batch, self._mirror = window_batch, mirror
         self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
         # Ranks that share windows must cut the same strips, whatever their GPUs.
         self.slab_bytes = slab_bytes_on(self.device) if map_batches is None else SLAB_BYTES
+
+    def for_files(self, orientation: str) -> "Segmenter":
+        """For scans that are stored in `orientation`, which matters only to a model from nnU-Net."""
+        turned = copy(self)
+        turned.plan = self.plan.for_files(orientation)
+        return turned
+
+    @property
+    def _flips(self) -> list[tuple[int, ...]]:
+        mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in self.plan.mirror_axes] if self._mirror else []
+        return [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
 
     def segment(self, image: np.ndarray, mapping: GridMapping, opinion: Opinion | None = None) -> np.ndarray:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
@@ -74,13 +84,13 @@ class Segmenter:
         return window_size(shape, self.plan, self._overlap)
 
     def probability_rows(self, image: np.ndarray, columns: slice) -> Iterator[torch.Tensor]:
-        """Probabilities on the network's grid for `columns` of the second axis, a few rows at a time."""
+        """Probabilities on the network's grid for `columns` of the second axis, a few rows at a time.
+
+        A model from nnU-Net gives its logits.
+        """
         plan = self.plan
         size = self.window_size(image.shape[1:])
-        along_axes = zip(image.shape[1:], size, shared_voxels(plan, self._overlap).tolist(), strict=True)
-        windows = windows_over(
-            [spans(edge, window, shared, self.device) for edge, window, shared in along_axes], columns
-        )
+        windows = windows_over(spans_of_axes(image.shape[1:], plan, self._overlap, self.device), columns)
         at_once = max(min(self._window_batch, BATCH_BYTES // (plan.out_channels * math.prod(size) * FLOAT_BYTES)), 1)
         batches = [windows[first : first + at_once] for first in range(0, len(windows), at_once)]
         outputs = chain.from_iterable(map(_beating, self._map_batches(partial(self._logits, image, size), batches)))
@@ -92,7 +102,8 @@ class Segmenter:
                     "The network's output is NaN or infinite. Its weights may have diverged in training, "
                     "or fp16 may have overflowed."
                 )
-            yield _softmax(logits) if plan.activation == "softmax" else logits.sigmoid()
+            # `blend` reuses the memory of its pieces.
+            yield logits.clone() if plan.nnunet else activated(logits, plan)
 
     @torch.no_grad()
     def _logits(self, image: np.ndarray, size: Sequence[int], windows: Sequence[Window]) -> torch.Tensor:
@@ -107,7 +118,7 @@ class Segmenter:
     def _forward(self, batch: torch.Tensor) -> torch.Tensor:
         expected = (len(batch), self.plan.out_channels, *batch.shape[2:])
         with torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
-            output = self._network(batch)
+            output = self._network(batch, self.plan.nnunet.axes) if self.plan.nnunet else self._network(batch)
         heartbeat.beat()
         logits = main_head(output, self._network)
         if logits.shape != expected:
@@ -170,11 +181,6 @@ def _decoded(probabilities: torch.Tensor, plan: Plan) -> np.ndarray:
         # One number per voxel crosses to the host, not one per class.
         return np.array(plan.labels.values, dtype=plan.labels.mask_dtype)[probabilities.argmax(0).cpu().numpy()]
     return plan.labels.decode(probabilities.cpu().numpy(), plan.activation)
-
-
-def _softmax(logits: torch.Tensor) -> torch.Tensor:
-    """Over the channels of a C×X×Y×Z tensor, without moving channels that are stored last."""
-    return logits.softmax(0) if logits.stride(0) > 1 else logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
 
 
 def _beating(batch: torch.Tensor) -> torch.Tensor:

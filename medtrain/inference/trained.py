@@ -167,6 +167,7 @@ def _folds_in_split(run: RunDir) -> int:
 
 
 def _open_run(run: RunDir, weights: str, trust_code: bool) -> TrainedRun:
+    run.refuse_nnunet_folder()
     for file in (run.plan, run.config):
         if not file.is_file():
             raise UserError(f"{run.path} has no {file.name}. Give a folder that `medtrain train` wrote.")

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import torch
 
+from medtrain.imaging.orientation import reversed_axes
 from medtrain.planning.plan import Plan
 from medtrain.planning.position import position_channels
 
@@ -47,11 +48,38 @@ Window = tuple[Span, Span, Span]
 def spans(size: int, patch: int, shared: int, device: torch.device) -> list[Span]:
     """The fewest evenly spread windows over an axis, where neighbours have at least `shared` voxels in common."""
     if size <= patch:
-        margin = (patch - size) // 2
-        return [Span(slice(0, size), slice(margin, margin + size), torch.ones(size, device=device))]
+        return [_padded_span(size, (patch - size) // 2, device)]
     gaps = math.ceil((size - patch) / (patch - shared))
-    extents = [slice(start, start + patch) for start in (gap * (size - patch) // gaps for gap in range(gaps + 1))]
-    gaussian = np.exp(-0.5 * ((np.arange(patch) - (patch - 1) / 2) / (GAUSSIAN_SIGMA * patch)) ** 2)
+    starts = [gap * (size - patch) // gaps for gap in range(gaps + 1)]
+    return _gaussian_spans(size, patch, starts, (patch - 1) / 2, device)
+
+
+def nnunet_spans(size: int, patch: int, overlap: float, is_reversed: bool, device: torch.device) -> list[Span]:
+    """`spans` as nnU-Net rounds them. If the axis `is_reversed`, nnU-Net counts from its other end."""
+    if size <= patch:
+        return [_padded_span(size, (patch - size + is_reversed) // 2, device)]
+    gaps = math.ceil((size - patch) / max(patch * (1 - overlap), 1))
+    starts, centre = [round((size - patch) / gaps * gap) for gap in range(gaps + 1)], patch // 2
+    if is_reversed:
+        starts, centre = [size - patch - start for start in reversed(starts)], patch - 1 - centre
+    return _gaussian_spans(size, patch, starts, centre, device)
+
+
+def spans_of_axes(shape: Sequence[int], plan: Plan, overlap: float, device: torch.device) -> list[list[Span]]:
+    if plan.nnunet:
+        flipped = reversed_axes(plan.nnunet.axes)
+        return [nnunet_spans(shape[axis], plan.patch_size[axis], overlap, axis in flipped, device) for axis in range(3)]
+    along_axes = zip(shape, window_size(shape, plan, overlap), shared_voxels(plan, overlap).tolist(), strict=True)
+    return [spans(edge, window, shared, device) for edge, window, shared in along_axes]
+
+
+def _padded_span(size: int, margin: int, device: torch.device) -> Span:
+    return Span(slice(0, size), slice(margin, margin + size), torch.ones(size, device=device))
+
+
+def _gaussian_spans(size: int, patch: int, starts: Sequence[int], centre: float, device: torch.device) -> list[Span]:
+    extents = [slice(start, start + patch) for start in starts]
+    gaussian = np.exp(-0.5 * ((np.arange(patch) - centre) / (GAUSSIAN_SIGMA * patch)) ** 2)
     # A Gaussian is a product over the axes, so normalising each axis saves a whole volume of weight sums.
     total = np.zeros(size)
     for extent in extents:

@@ -15,6 +15,7 @@ from medtrain.nn.cpu_kernels import use_cpu_kernels
 from medtrain.nn.gpu_kernels import use_gpu_kernels
 from medtrain.nn.heads import main_head, mark_main_output
 from medtrain.nn.layout import make_channels_last
+from medtrain.nn.nnunet import NnUNet
 from medtrain.nn.unet import PlannedUNet
 from medtrain.planning.plan import Plan
 
@@ -46,7 +47,7 @@ def assemble_network(component: Component, plan: Plan, device_type: str, channel
         raise UserError(f"model._target_ gave a {type(network).__name__}, but must give a torch.nn.Module.")
     mark_main_output(network, plan)
     # A network that calls `view` breaks in this layout, so only known ones get it unasked.
-    if type(network) in (PlannedUNet, UNet, DynUNet, SegResNet) if channels_last is None else channels_last:
+    if type(network) in (PlannedUNet, NnUNet, UNet, DynUNet, SegResNet) if channels_last is None else channels_last:
         make_channels_last(network)
         (use_gpu_kernels if device_type == "cuda" else use_cpu_kernels)(network)
     elif isinstance(network, PlannedUNet) and channels_last is False:

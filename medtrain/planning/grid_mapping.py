@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from medtrain.imaging.content import content_box
+from medtrain.imaging.content import content_box, nonzero_box
 from medtrain.imaging.grid import Box
 from medtrain.imaging.resampling import (
     Interpolation,
@@ -20,7 +20,9 @@ from medtrain.imaging.resampling import (
     resize,
     resize_by_halves,
     resize_classes,
+    resize_cubic,
 )
+from medtrain.planning.nnunet import as_in_header, nnunet_shape
 from medtrain.planning.plan import Plan
 
 PIECE_BYTES = 2**24
@@ -39,24 +41,38 @@ class GridMapping:
     """The part of the scan that the network sees. All else is background."""
     shape: Shape
     """Of the network's grid, which covers that part."""
+    nearest: tuple[int, ...] = (0, 0, 0)
+    nearest_back: tuple[int, ...] = (0, 0, 0)
+    """Not 0 for an axis on which a model from nnU-Net takes the nearest slice. See `Interpolation.along`."""
 
     @classmethod
     def of(cls, voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> "GridMapping":
         """For a scan's C×X×Y×Z `voxels`, which are `spacing` millimetres apart."""
-        box = content_box(voxels) if plan.crop else tuple(slice(0, edge) for edge in voxels.shape[1:])
+        box_of = nonzero_box if plan.nnunet else content_box
+        box = box_of(voxels) if plan.crop else tuple(slice(0, edge) for edge in voxels.shape[1:])
         start, cropped = tuple(edge.start for edge in box), tuple(edge.stop - edge.start for edge in box)
-        shape = resampled_shape(cropped, spacing, plan.spacing, kept_axis=plan.slice_axis)
-        return cls(voxels.shape[1:], tuple(spacing), start, cropped, shape)
+        if plan.nnunet is None:
+            shape = resampled_shape(cropped, spacing, plan.spacing, kept_axis=plan.slice_axis)
+            return cls(voxels.shape[1:], tuple(spacing), start, cropped, shape)
+        own = as_in_header(spacing)
+        wanted = [own[axis] if axis == plan.slice_axis else size for axis, size in enumerate(plan.spacing)]
+        there, back = plan.nnunet.nearest_axes(own, wanted), plan.nnunet.nearest_axes(wanted, own)
+        return cls(voxels.shape[1:], tuple(spacing), start, cropped, nnunet_shape(cropped, own, wanted), there, back)
 
     @property
     def crop(self) -> Box:
         return tuple(slice(start, start + edge) for start, edge in zip(self.crop_start, self.crop_shape, strict=True))
 
     def image_forward(
-        self, channel: np.ndarray, normalize: Callable[[np.ndarray], np.ndarray], antialias: bool
+        self, channel: np.ndarray, normalize: Callable[[np.ndarray], np.ndarray], plan: Plan
     ) -> np.ndarray:
         """Normalising comes after the crop, so that a blank border cannot change it."""
-        return (resize_by_halves if antialias else resize)(normalize(channel[self.crop]), self.shape)
+        image = normalize(channel[self.crop])
+        if plan.nnunet is None:
+            return (resize_by_halves if plan.antialias else resize)(image, self.shape)
+        if plan.nnunet.cubic:
+            image = resize_cubic(image, self.shape, next((axis for axis in range(3) if self.nearest[axis]), None))
+        return interpolate(image, list(map(Interpolation.along, image.shape, self.shape, self.nearest)))
 
     def classes_forward(self, classes: np.ndarray) -> np.ndarray:
         return resize_classes(classes[self.crop], self.shape)
@@ -66,7 +82,7 @@ class GridMapping:
 
         A value for every class and voxel may not fit in memory, so the volume streams through.
         """
-        x, y, z = (Interpolation.between(*edges) for edges in zip(self.shape, self.crop_shape, strict=True))
+        x, y, z = map(Interpolation.along, self.shape, self.crop_shape, self.nearest_back)
         columns = y.inputs_of(strip)
         return _resized_rows(rows_of(columns), x, y.part(strip, columns.start), z)
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format, write_text
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.orientation import ras_axes
 from medtrain.imaging.postprocess import PartRule
 from medtrain.imaging.resampling import Shape
+from medtrain.planning.nnunet import NnUNetPipeline
 from medtrain.planning.pace import Pace
 from medtrain.screening.profile import Profile
 
@@ -93,6 +96,8 @@ class Plan:
     """For a 2D network: the axis whose slices are not resampled, and are segmented one by one."""
     position_axes: tuple[str, ...] = ()
     """The network gets a further input channel with each voxel's position along each of these."""
+    nnunet: NnUNetPipeline | None = None
+    """For an imported model, which takes nnU-Net's way from a scan to its mask."""
 
     planned_unet: bool = False
     """Whether the network is `medtrain.PlannedUNet`, which `depths` and `norm` are for."""
@@ -163,12 +168,35 @@ class Plan:
     def at_pace(self, pace: Pace) -> "Plan":
         return replace(self, pace=pace, max_steps=pace[-1][1]) if pace else self
 
+    def for_files(self, orientation: str) -> "Plan":
+        """The plan for scans that are stored in `orientation`, which matters only to a model from nnU-Net."""
+        if self.nnunet is None:
+            return self
+        axes = self.nnunet.axes_for(orientation)
+        moved_to = dict(zip(ras_axes(self.nnunet.axes), ras_axes(axes), strict=True))
+
+        def turned(values: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(values[axis] for axis in sorted(moved_to, key=moved_to.__getitem__))
+
+        is_mirrored = turned([name in self.mirror_axes for name in ANATOMICAL_AXES])
+        return replace(
+            self,
+            nnunet=replace(self.nnunet, axes=axes),
+            spacing=turned(self.spacing),
+            patch_size=turned(self.patch_size),
+            strides=tuple(map(turned, self.strides)),
+            kernels=tuple(map(turned, self.kernels)),
+            mirror_axes=tuple(compress(ANATOMICAL_AXES, is_mirrored)),
+            slice_axis=None if self.slice_axis is None else moved_to[self.slice_axis],
+        )
+
     def to_json(self) -> dict[str, Any]:
         stored = {entry.name: _nested(list, getattr(self, entry.name)) for entry in fields(self)}
         stored["labels"] = self.labels.to_json()
         stored["normalization"] = [channel.to_json() for channel in self.normalization]
         stored["postprocessing"] = [asdict(rule) for rule in self.postprocessing]
         stored["profile"] = self.profile.to_json() if self.profile else None
+        stored["nnunet"] = asdict(self.nnunet) if self.nnunet else None
         return {"format": FORMAT, **stored}
 
     @classmethod
@@ -179,6 +207,7 @@ class Plan:
         values["normalization"] = tuple(Normalization(**channel) for channel in stored["normalization"])
         values["postprocessing"] = tuple(PartRule(**rule) for rule in stored.get("postprocessing", ()))
         values["profile"] = Profile.from_json(stored["profile"]) if stored.get("profile") else None
+        values["nnunet"] = NnUNetPipeline(**stored["nnunet"]) if stored.get("nnunet") else None
         return cls(**values)
 
     def variables(self) -> dict[str, Any]:
@@ -208,13 +237,13 @@ class Plan:
         require_format(stored.get("format") if isinstance(stored, dict) else None, FORMAT, path)
         try:
             plan = cls.from_json(stored)
-            plan._require_usable()
+            plan.require_usable()
         except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path} is damaged: {cause}. Restore the file that training wrote.") from None
         return plan
 
-    def _require_usable(self) -> None:
+    def require_usable(self) -> None:
         """A plan may have been edited by hand, and a wrong value here would give a wrong mask, not an error."""
         usable = {
             "labels": all(isinstance(value, int) for value in self.labels.values + self.labels.painted),
@@ -233,6 +262,7 @@ class Plan:
             "position_axes": set(self.position_axes) <= set(ANATOMICAL_AXES),
             "slice_axis": self.slice_axis in (None, 0, 1, 2),
             "crop": isinstance(self.crop, bool),
+            "nnunet": self.nnunet is None or self.nnunet.is_usable,
             "window_voxels": self.window_voxels is None or self.window_voxels > 0,
             "profile": self.profile is None or self.profile.fits(self.in_channels, len(self.labels.structures)),
             "postprocessing": all(

@@ -15,6 +15,7 @@ from medtrain.datasets.dataset import CaseStats, Dataset, Split
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.resampling import Shape
+from medtrain.imaging.volumes import ReadOptions
 from medtrain.planning.intensities import plan_intensities
 from medtrain.planning.mirroring import checked_mirror_axes, safe_mirror_axes
 from medtrain.planning.pace import from_setting
@@ -68,6 +69,7 @@ def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware
     source = open_source(config.trainer.init_from)
     if source is None:
         return _plan_from_scratch(dataset, split, config, hardware, recipe)
+    source = source.facing((dataset.cases[name] for name in sorted(split.train)), ReadOptions.of(config.data))
     return source.adapt(_plan_from_scratch(dataset, split, source.fill_in(config), hardware, recipe), config)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from medtrain.planning.grid_mapping import GridMapping
+from medtrain.planning.nnunet import inside_nonzero
 from medtrain.planning.plan import Normalization, Plan
 
 
@@ -18,16 +19,21 @@ def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tupl
     """C×X×Y×Z voxels, normalised and on the network's grid, and the mapping that leads there and back."""
     mapping = GridMapping.of(voxels, spacing, plan)
     image = np.empty((len(voxels), *mapping.shape), dtype=np.float32)
+    is_masked = plan.nnunet and any(each.nonzero for each in plan.normalization)
+    inside = inside_nonzero(voxels[:, *mapping.crop]) if is_masked else None
     for result, channel, normalization in zip(image, voxels, plan.normalization, strict=True):
-        result[...] = mapping.image_forward(channel, partial(normalize, normalization=normalization), plan.antialias)
+        result[...] = mapping.image_forward(
+            channel, partial(normalize, normalization=normalization, inside=inside), plan
+        )
     return image, mapping
 
 
-def normalize(channel: np.ndarray, normalization: Normalization) -> np.ndarray:
+def normalize(channel: np.ndarray, normalization: Normalization, inside: np.ndarray | None = None) -> np.ndarray:
+    """`inside` takes the place of the channel's own non-zero voxels."""
     # Sums follow memory order, which would otherwise depend on how the file was oriented.
     channel = np.ascontiguousarray(channel, dtype=np.float32)
     if normalization.nonzero:
-        is_inside, result = channel != 0, np.zeros_like(channel)
+        is_inside, result = channel != 0 if inside is None else inside, np.zeros_like(channel)
         if is_inside.any():
             result[is_inside] = normalize(channel[is_inside][None], replace(normalization, nonzero=False))[0]
         return result

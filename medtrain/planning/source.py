@@ -2,15 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from medtrain.config.compose import plan_references
 from medtrain.config.layers import group_option, read_yaml
 from medtrain.config.schema import Component, Config
+from medtrain.datasets.dataset import Case
 from medtrain.errors import UserError
+from medtrain.imaging.volumes import ReadOptions, read_grid
 from medtrain.planning.intensities import intensities_key
 from medtrain.planning.plan import Normalization, Plan
 from medtrain.planning.position import keeps_positions
@@ -33,6 +36,15 @@ class Source:
     model: Component
     """From a file that anyone may have written. It is only data until it has been checked and built."""
     planned_its_scaling: bool
+
+    def facing(self, cases: Iterable[Case], options: ReadOptions) -> "Source":
+        """A model from nnU-Net that does not know how its training files lay takes these `cases` to lie as they did."""
+        pipeline = self.plan.nnunet
+        if pipeline is None or pipeline.file_axes is None or pipeline.trained_on:
+            return self
+        orientation = mode(read_grid(case.images[0], options).orientation for case in cases)
+        model = self.model | {"axes": pipeline.axes_for(orientation)}
+        return replace(self, plan=self.plan.for_files(orientation), model=model)
 
     def fill_in(self, config: Config) -> Config:
         """`config` with the source's value for each of these settings that it leaves open."""
@@ -97,6 +109,10 @@ def open_source(init_from: str | None) -> Source | None:
     if not path.exists():
         raise UserError(f"trainer.init_from={path} does not exist. Give a run folder or a weights file.")
     run = RunDir(path if path.is_dir() else path.parent)
+    if path.is_dir():
+        run.refuse_nnunet_folder()
+        if not run.model.exists() and (folds := list(run.folds().values())):
+            raise UserError(f"trainer.init_from={path} holds several networks. Give one fold, such as {folds[0].path}.")
     if path.is_file() and path.parent == RunDir(path.parent.parent).checkpoints:
         run = RunDir(path.parent.parent)
     elif path.is_file() and not path.match("model*.pt"):

@@ -101,6 +101,10 @@ class RunDir:
         names = (re.fullmatch("fold-(0|[1-9][0-9]*)", entry.name) for entry in self.path.glob("fold-*/"))
         return {number: self.fold(number) for number in sorted(int(name[1]) for name in names if name)}
 
+    def refuse_nnunet_folder(self) -> None:
+        if (self.path / "plans.json").exists() and not self.plan.exists():
+            raise UserError(f"{self.path} is a folder of nnU-Net's. Make a model of it with `medtrain import`.")
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder for this job. The lock ends with its holder, however that dies."""

@@ -68,7 +68,7 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     write_tensors(path, {"format": CHECKPOINT_FORMAT, "checksum": checksum(content), **content})
 
 
-def _read_tensors(path: Path) -> dict[str, Any]:
+def read_tensors(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -94,13 +94,13 @@ def _verified(stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    return _verified(_read_tensors(path), path)
+    return _verified(read_tensors(path), path)
 
 
 def read_weights(source: Path) -> dict[str, torch.Tensor]:
     """The network's tensors from a run folder, a checkpoint or a bare state dict."""
     path = RunDir(source).model if source.is_dir() else source
-    stored = _read_tensors(path)
+    stored = read_tensors(path)
     if "checksum" in stored:
         checkpoint = _verified(stored, path)
         return dict(checkpoint.get("average", checkpoint["network"]))
@@ -110,8 +110,13 @@ def read_weights(source: Path) -> dict[str, torch.Tensor]:
         stored = inner[0]
     if not _is_state_dict(stored):
         raise UserError(f"{path} is not a state dict: it has the keys {list(stored)[:8]}. Save the network's own.")
-    return {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in stored.items()}
+    return {unwrapped_name(name): tensor for name, tensor in stored.items()}
 
 
 def _is_state_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(isinstance(item, torch.Tensor) for item in value.values())
+
+
+def unwrapped_name(name: str) -> str:
+    """Without what DDP and `torch.compile` put in front."""
+    return _WRAPPER_PREFIXES.sub("", name)

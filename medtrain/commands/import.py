@@ -1,0 +1,25 @@
+"""`medtrain import`: turn an nnU-Net v2 results folder into a model folder."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="holds plans.json, dataset.json and fold_N")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="a new or empty folder")
+    parser.add_argument(
+        "--folds", nargs="+", default=(), metavar="N", help="numbers, or 'all' for fold_all (default: every number)"
+    )
+    parser.add_argument("--checkpoint", default="checkpoint_final.pth", metavar="NAME", help="(default: %(default)s)")
+    parser.add_argument(
+        "--orientation",
+        metavar="LPS",
+        help="how the training files were stored; every scan is then turned that way (default: none is, as in nnU-Net)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from medtrain.importing.importing import import_nnunet
+
+    import_nnunet(**vars(arguments))
+    return 0

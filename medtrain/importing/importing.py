@@ -1,0 +1,135 @@
+"""From an nnU-Net results folder to a model folder, which appears whole or not at all."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import yaml
+
+from medtrain import console
+from medtrain.config.components import instantiate
+from medtrain.config.layers import CONFIG_FORMAT
+from medtrain.config.schema import Component
+from medtrain.errors import UserError
+from medtrain.files import atomic_folder, read_json, require_vacant, write_text, writing_out
+from medtrain.imaging.orientation import is_orientation
+from medtrain.importing.architecture import Unsupported, model_of, weights_for
+from medtrain.importing.plans import configuration_of, pipeline_of, plan_of
+from medtrain.importing.results_folder import Checkpoint, ResultsFolder, open_results, read_checkpoint
+from medtrain.nn.network import arguments_from_plan
+from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir
+from medtrain.runs.weights import write_tensors
+from medtrain.text import by, counted, some
+
+_OWN_TRAINER = re.compile(
+    r"""nnUNetTrainer (_? (
+        \d+(epochs?|ep) | NoMirroring | onlyMirror01 | DA5((Seg)?ord0)? | DASegOrd0 | NoDA | noDummy2DDA
+        | (Vanilla)?Ada[mn](\den\d)? | CosAnneal | warmup | (Dice|CE|DiceCE|(Dice)?Top[kK]10)Loss(LS01)? | noSmooth
+        | NoDeepSupervision | BN | probabilisticOversampling(_\d+)?
+    ))*""",
+    re.VERBOSE,
+)
+"""The variants in nnU-Net itself that train the planned network."""
+_SLICES_AT_ONCE = 4
+
+
+def import_nnunet(
+    folder: Path,
+    out: Path,
+    *,
+    folds: Sequence[str] = (),
+    checkpoint: str = "checkpoint_final.pth",
+    orientation: str | None = None,
+) -> None:
+    """The options are those of `medtrain import`."""
+    orientation = orientation and orientation.upper()
+    if orientation is not None and not is_orientation(orientation):
+        raise UserError(f"--orientation is '{orientation}'. Give one letter each of R or L, A or P, and S or I.")
+    with writing_out(out):
+        require_vacant(out)
+    results = open_results(folder, folds, checkpoint)
+    seen = results.orientations()
+    trainers = set()
+    with writing_out(out), atomic_folder(out) as partial:
+        for fold, path in results.checkpoints.items():
+            stored = read_checkpoint(path)
+            plan, model = _described(results, stored, orientation, next(iter(seen)) if len(seen) == 1 else None)
+            run = RunDir(partial) if len(results.checkpoints) == 1 else RunDir(partial).fold(int(fold))
+            _write_run(run, plan, model, stored)
+            trainers.add(stored.trainer)
+
+    kind = f"{'3D' if plan.slice_axis is None else '2D'} {'residual' if model['residual'] else 'plain'} U-Net"
+    console.say(f"Imported {counted(len(results.checkpoints), 'fold')} of a {kind} to {out}.")
+    console.say(
+        f"It takes {some(plan.channel_names)} at {by(plan.spacing)} mm, and finds {some(plan.labels.structures)}."
+    )
+    if plan.mirror_axes:
+        console.say("nnUNetv2_predict averages over mirror images by default. For the same, give predict --mirror.")
+    _warn(results, plan, seen, trainers)
+
+
+def _described(
+    results: ResultsFolder, checkpoint: Checkpoint, orientation: str | None, trained_on: str | None
+) -> tuple[Plan, Component]:
+    plans, dataset = read_json(results.plans), read_json(results.dataset)
+    try:
+        configuration = configuration_of(plans, checkpoint.configuration)
+        pipeline = pipeline_of(plans, configuration, orientation, trained_on)
+        model = model_of(configuration, checkpoint, pipeline.axes)
+        plan = plan_of(plans, configuration, dataset, model, pipeline, checkpoint.mirror_axes)
+        plan.require_usable()
+    except Unsupported as reason:
+        raise UserError(f"The model in {results.path} cannot be imported, because it {reason}.") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"they lack {error}" if isinstance(error, KeyError) else error
+        raise UserError(
+            f"plans.json and dataset.json in {results.path} do not describe a model: {cause}. "
+            "Restore the files that nnU-Net wrote."
+        ) from None
+    return plan, model
+
+
+def _write_run(run: RunDir, plan: Plan, model: Component, checkpoint: Checkpoint) -> None:
+    with torch.device("meta"):
+        network = instantiate("model", model, offered=arguments_from_plan(model, plan))
+    weights = weights_for(network, checkpoint)
+    config = {
+        "format": CONFIG_FORMAT,
+        "model": model,
+        "trainer": {"precision": "fp16"},  # On a GPU, as in nnU-Net. A CPU predicts in fp32.
+        "validation": {"overlap": 0.5, "window_batch": 1 if plan.slice_axis is None else _SLICES_AT_ONCE},
+    }
+    run.path.mkdir(exist_ok=True)
+    plan.save(run.plan)
+    write_text(run.config, yaml.safe_dump(config, sort_keys=False, default_flow_style=None))
+    write_tensors(run.model, weights)
+
+
+def _warn(results: ResultsFolder, plan: Plan, orientations: Counter[str], trainers: set[str]) -> None:
+    assert plan.nnunet is not None
+    if plan.nnunet.file_axes and plan.nnunet.trained_on:
+        console.say(
+            f"As in nnU-Net, it sees each scan as the file stores it, and it was trained on {plan.nnunet.trained_on} "
+            f"files. To have all scans turned that way, import it with --orientation {plan.nnunet.trained_on}."
+        )
+    elif plan.nnunet.file_axes:
+        known = f"its validation masks are {some(orientations)}" if orientations else "it has no validation masks"
+        console.warn(
+            "As in nnU-Net, the model sees each scan as the file stores it, so a scan that is stored unlike the "
+            f"training files can get a wrong mask. predict cannot warn of that, because {known}. "
+            "If you know how the training files lay, import it with --orientation, such as LPS."
+        )
+    for trainer in sorted(trainers):
+        if not _OWN_TRAINER.fullmatch(trainer):
+            console.warn(
+                f"{trainer} is not one of nnU-Net's trainers. Its weights fit the planned network, but it may have "
+                "changed a layer that has none. Compare one mask with nnU-Net's."
+            )
+    if path := results.postprocessing():
+        console.warn(
+            f"The post-processing in {path} is not imported, as nnUNetv2_predict does not apply it either. "
+            "The nearest to it is predict --largest-component."
+        )
