@@ -52,7 +52,8 @@ def row(name, budget, runs):
         f"{mean(lambda run: run['step']):.0f}",
         ", ".join(f"{run['train_seconds']:.1f}" for run in runs),
         f"{mean(lambda run: run['seconds']['validation']):.0f}",
-        f"{mean(lambda run: run['command_seconds']):.0f}",
+        # The first run also fills the cache, which the median leaves out.
+        f"{statistics.median(run['command_seconds'] for run in runs):.0f}",
     ]
     return f"| {' | '.join(cells)} |"
 

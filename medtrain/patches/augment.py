@@ -16,6 +16,8 @@ from medtrain.planning.mirroring import mirror_chances
 from medtrain.planning.resolution import THICK_SLICE_RATIO
 
 _WARP_CHANCE = 0.5
+_STRETCH = 1.2
+"""The most that one axis is zoomed beyond the others, at full strength."""
 INTENSITY_CHANGES = {
     "noise": (0.1, 0, 0.2),
     "blur": (0.1, 0.5, 1.0),
@@ -33,9 +35,9 @@ class Augment:
 
     `strength`, from 0 to 1, scales the angles and zooms, and how often the rest applies.
 
-    By itself, it leaves the work to the training device. In a `Compose` it is called in the loader, and is best first,
-    where a rotation can fill the patch's corners from its volume. The arithmetic is then NumPy's, whose sums, unlike
-    torch's, do not change with the number of threads.
+    By itself, it leaves the work to the training device, and also stretches each axis a little. In a `Compose` it is
+    called in the loader, and is best first, where a rotation can fill the patch's corners from its volume. The
+    arithmetic is then NumPy's, whose sums, unlike torch's, do not change with the number of threads.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class Augment:
             return sample
         # The sampler has seeded the global generator for this patch.
         random = np.random.default_rng(np.random.randint(2**32, dtype=np.uint32))
-        matrix = self._warp(random, np.array(sample["source"].spacing), sample["source"].slice_axis)
+        matrix = self._warp(random, _flat_axis(sample["source"]))
         image, label = sample["image"], sample["label"]
         if matrix is not None:
             image, label = sample["source"].holding(image, label).cut_warped(matrix)
@@ -66,22 +68,23 @@ class Augment:
 
     def draw(self, source: PatchSource, random: np.random.Generator) -> PendingPatch:
         """The numbers of one augmentation, with the voxels that it needs."""
-        matrix = self._warp(random, np.array(source.spacing), source.slice_axis) if self.strength else None
+        flat_axis = _flat_axis(source)
+        matrix = self._warp(random, flat_axis) if self.strength else None
+        if matrix is not None:
+            stretches = _STRETCH ** (random.uniform(-1, 1, 3) * self.strength)
+            matrix = matrix * np.where(np.arange(3) == flat_axis, 1, stretches)
         image, label, warp = (*source.cut(), None) if matrix is None else source.box_for(matrix)
         changes = [list(self._changes(random)) for _ in image]
         return PendingPatch(image, label, source.size, warp, self._flips(random), changes, int(random.integers(2**32)))
 
-    def _warp(self, random: np.random.Generator, spacing: np.ndarray, slice_axis: int | None) -> np.ndarray | None:
+    def _warp(self, random: np.random.Generator, flat_axis: int | None) -> np.ndarray | None:
         if random.random() >= _WARP_CHANCE:
             return None
         angles = random.uniform(-self.degrees, self.degrees, 3) * self.strength
         scales = np.full(3, self.zoom ** (random.uniform(-1, 1) * self.strength))
-        if slice_axis is None and spacing.max() >= THICK_SLICE_RATIO * spacing.min():
-            slice_axis = int(spacing.argmax())
-        if slice_axis is not None:
-            # Between thick slices there is nothing to interpolate, so the warp stays in their plane.
-            angles *= np.arange(3) == slice_axis
-            scales[slice_axis] = 1
+        if flat_axis is not None:
+            angles *= np.arange(3) == flat_axis
+            scales[flat_axis] = 1
         return Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * scales
 
     def _changes(self, random: np.random.Generator) -> Iterator[tuple[str, float]]:
@@ -97,6 +100,13 @@ class Augment:
         for name, amount in self._changes(random):
             channel = changed(channel, name, amount, random)
         return channel
+
+
+def _flat_axis(source: PatchSource) -> int | None:
+    """Between thick slices there is nothing to interpolate, so a warp stays in their plane."""
+    if source.slice_axis is None and max(source.spacing) >= THICK_SLICE_RATIO * min(source.spacing):
+        return int(np.argmax(source.spacing))
+    return source.slice_axis
 
 
 def changed(channel: np.ndarray, name: str, amount: float, random: np.random.Generator) -> np.ndarray:

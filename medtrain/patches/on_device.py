@@ -20,7 +20,7 @@ class PendingPatch(NamedTuple):
     size: Sequence[int]
     warp: torch.Tensor | None
     """3×4: from a voxel's offset from the patch's centre to its index in the box."""
-    flips: Sequence[int]
+    flips: list[int]
     changes: Sequence[Sequence[tuple[str, float]]]
     """Per channel, the name and the amount of each change of intensity."""
     noise_seed: int

@@ -122,6 +122,8 @@ def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random
         # First a class and then one of its voxels, so that small structures are seen as often as large ones.
         classes = sorted(case.foreground)
         voxels = case.foreground[classes[random.integers(len(classes))]]
+        if plan.slice_axis is not None:
+            voxels = _in_one_slice(voxels, plan.slice_axis, random)
         corner = voxels[random.integers(len(voxels))].astype(np.int64) - patch // 2
         if plan.foreground_jitter:
             # Or the network would learn that labels lie in the middle of a window.
@@ -130,6 +132,18 @@ def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random
         # By its centre: a corner drawn evenly would hardly ever show the scan's edges, and errors there would stay.
         corner = random.integers(0, case.label.shape) - patch // 2
     return np.clip(corner, lowest, highest)
+
+
+def _in_one_slice(voxels: np.ndarray, axis: int, random: np.random.Generator) -> np.ndarray:
+    """A structure's voxels in one slice, drawn evenly from its own and the two just past its ends.
+
+    A 2D network errs mostly at the ends, which have few voxels and would otherwise seldom be seen.
+    """
+    along = voxels[:, axis].astype(np.int64)
+    drawn = random.choice([along.min() - 1, *np.unique(along), along.max() + 1])
+    chosen = voxels[along == np.clip(drawn, along.min(), along.max())].astype(np.int64)
+    chosen[:, axis] = drawn
+    return chosen
 
 
 def transformed(transform: Callable, sample: dict[str, Any], random: np.random.Generator) -> Any:

@@ -25,7 +25,7 @@ from medtrain.planning.position import keeps_positions, telling_axes
 from medtrain.planning.recipes import Recipe, recipe_without_budget
 from medtrain.planning.resolution import Resolution, plan_resolution
 from medtrain.planning.source import open_source
-from medtrain.planning.topology import fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
+from medtrain.planning.topology import Depth, fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
 from medtrain.screening.outliers import training_profile
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ def _for_planned_unet(
     plan: Plan, config: Config, recipe: Recipe, cases: Sequence[CaseStats], typical_shape: Sequence[int]
 ) -> Plan:
     """The choices that suit medtrain's own network, and that another one might not bear."""
-    coverage = np.minimum(np.divide(plan.patch_size, typical_shape), 1)
+    coverage = _coverage(plan.patch_size, typical_shape)
     # Instance norm blows a window of mere background up until it looks like anatomy, so it needs large windows. Batch
     # norm does not, but it mixes samples, which exact mode forbids.
     if recipe.full_resolution or coverage.prod() >= WHOLE_SCAN_COVERAGE:
@@ -170,7 +170,7 @@ def _for_planned_unet(
         position_axes = telling_axes(cases, plan.labels.values[1:], coverage.tolist(), plan.mirror_axes, plan.crop)
     # Where stray parts can be removed afterwards, the network needs to see less of the background.
     organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts and rule.value]
-    on_labels = 0.75 if len(organs) == len(plan.labels.structures) else 0.5
+    on_labels = 0.85 if len(organs) == len(plan.labels.structures) else 0.5
     return replace(
         plan,
         planned_unet=True,
@@ -213,14 +213,28 @@ def _halves_first(recipe: Recipe, planned_unet: bool) -> bool:
 
 def _patch(shape: Sequence[int], resolution: Resolution, recipe: Recipe, planned_unet: bool, room: float) -> Shape:
     axis = resolution.slice_axis
-    patch = fit_patch(
-        in_plane(shape, axis),
-        in_plane(resolution.spacing, axis),
-        voxels=int(min(recipe.patch_voxels if axis is None else recipe.slice_pixels or 0, room)),
-        levels=len(recipe.features) + _halves_first(recipe, planned_unet),
-        cover=recipe.patch_covers_volume,
-    )
-    return with_slice_axis(patch, axis)
+    edges, spacing, depth = in_plane(shape, axis), in_plane(resolution.spacing, axis), _depth(recipe, planned_unet)
+
+    def within(voxels: float) -> Shape:
+        patch = fit_patch(edges, spacing, int(min(voxels, room)), depth, cover=recipe.patch_covers_volume)
+        return with_slice_axis(patch, axis)
+
+    if axis is not None:
+        return within(recipe.slice_pixels or 0)
+    # Many small patches teach more than a few large ones, unless a large one shows most of the scan.
+    large = within(max(recipe.whole_scan_voxels, recipe.patch_voxels))
+    return large if _coverage(large, shape).prod() >= WHOLE_SCAN_COVERAGE else within(recipe.patch_voxels)
+
+
+def _coverage(patch: Shape, shape: Sequence[int]) -> np.ndarray:
+    """The share of each of a scan's axes that a patch shows."""
+    return np.minimum(np.divide(patch, shape), 1)
+
+
+def _depth(recipe: Recipe, planned_unet: bool) -> Depth:
+    if _halves_first(recipe, planned_unet):
+        return Depth(len(recipe.features) + 1, smallest_edge=3)
+    return Depth(len(recipe.features))
 
 
 def _levels(
@@ -229,7 +243,7 @@ def _levels(
     """The stride and the kernel of each level of the network."""
     axis, skipped = resolution.slice_axis, int(_halves_first(recipe, planned_unet))
     spacing = in_plane(resolution.spacing, axis)
-    strides = strides_for(in_plane(patch, axis), spacing, len(recipe.features) + skipped, axis)
+    strides = strides_for(in_plane(patch, axis), spacing, _depth(recipe, planned_unet), axis)
     kernels = kernels_for(strides, spacing)
     return (
         tuple(with_slice_axis(stride, axis) for stride in strides[skipped:]),

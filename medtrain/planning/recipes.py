@@ -30,6 +30,8 @@ class Recipe:
     depths: tuple[int, ...] = ()
     learning_rate: float = 0.004
     weight_decay: float = 0.05
+    whole_scan_voxels: int = 0
+    """A patch may be this large if it then shows most of a scan."""
     slice_pixels: int | None = None
     """The size of a 2D patch. `None` where there is the time for 3D, whatever the slices' thickness."""
     full_resolution: bool = False
@@ -40,8 +42,9 @@ _SECONDS = Recipe(
     fewest_steps=0,
     features=(16, 32, 64, 96),
     depths=(1, 2, 2, 2),
-    patch_voxels=32 * 32 * 48,
-    slice_pixels=96**2,
+    patch_voxels=24 * 24 * 32,
+    whole_scan_voxels=32 * 32 * 48,
+    slice_pixels=64**2,
     step_voxels=2**16,
     scan_voxels=2**18,
     strongest_augmentation=0.5,
@@ -50,9 +53,10 @@ _MINUTES = Recipe(
     fewest_steps=1_000,
     features=(24, 48, 64, 96),
     depths=(1, 2, 2, 2),
-    patch_voxels=32 * 32 * 48,
-    slice_pixels=128**2,
-    step_voxels=3 * 2**15,
+    patch_voxels=24 * 24 * 32,
+    whole_scan_voxels=32 * 32 * 48,
+    slice_pixels=64**2,
+    step_voxels=5 * 24 * 24 * 32,
     scan_voxels=3 * 2**18,
     steps=2_500,
     strongest_augmentation=0.5,
@@ -64,8 +68,9 @@ _AN_HOUR = Recipe(
     depths=(2, 2, 2, 2, 2),
     learning_rate=0.002,
     weight_decay=0.2,
-    patch_voxels=48 * 48 * 64,
-    slice_pixels=128**2,
+    patch_voxels=32 * 32 * 48,
+    whole_scan_voxels=48 * 48 * 64,
+    slice_pixels=96**2,
     step_voxels=3 * 2**16,
     scan_voxels=2**21,
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,38 +14,43 @@ T = TypeVar("T")
 FEWEST_LEVELS = 3
 EDGE_MULTIPLE = 8
 """Planned edges divide by this, so that networks with three fixed halvings take them too."""
-SMALLEST_FEATURE_EDGE = 4
 
 
-def fit_patch(shape: Sequence[int], spacing: Sequence[float], voxels: int, levels: int, cover: bool) -> Shape:
+class Depth(NamedTuple):
+    """How far a network may halve its patch."""
+
+    levels: int
+    smallest_edge: int = 4
+
+
+def fit_patch(shape: Sequence[int], spacing: Sequence[float], voxels: int, depth: Depth, cover: bool) -> Shape:
     """A patch of at most `voxels` for volumes of `shape`, as near to a cube in millimetres as they allow.
 
     Edges are rounded up if the patch should `cover` the volume, and otherwise down, which spends nothing on padding.
     """
-    patch = _snapped(shape, spacing, levels, up=cover)
+    patch = _snapped(shape, spacing, depth, up=cover)
     while math.prod(patch) > voxels and max(patch) > 2 * EDGE_MULTIPLE:
         longest = max(range(len(patch)), key=lambda axis: (patch[axis] > EDGE_MULTIPLE, patch[axis] * spacing[axis]))
         patch[longest] -= 1
-        patch = _snapped(patch, spacing, levels, up=False)
+        patch = _snapped(patch, spacing, depth, up=False)
     # Three halvings of 8×8×8 leave one voxel, which no norm layer accepts.
     return tuple(patch) if max(patch) > EDGE_MULTIPLE else (2 * EDGE_MULTIPLE,) * len(patch)
 
 
-def _snapped(edges: Sequence[int], spacing: Sequence[float], levels: int, up: bool) -> list[int]:
+def _snapped(edges: Sequence[int], spacing: Sequence[float], depth: Depth, up: bool) -> list[int]:
     """`edges` rounded to what the strides of a network for them divide."""
-    strides = _halvings(edges, spacing, levels, SMALLEST_FEATURE_EDGE, even_only=False)
+    strides = _halvings(edges, spacing, depth, even_only=False)
     multiples = np.maximum(np.prod(strides, axis=0), EDGE_MULTIPLE).tolist()
     rounded = math.ceil if up else math.floor
     return [max(rounded(edge / multiple), 1) * multiple for edge, multiple in zip(edges, multiples, strict=True)]
 
 
 def strides_for(
-    patch: Sequence[int], spacing: Sequence[float], levels: int, slice_axis: int | None = None
+    patch: Sequence[int], spacing: Sequence[float], depth: Depth, slice_axis: int | None = None
 ) -> tuple[Shape, ...]:
-    """Strides that divide `patch`, for at most `levels` levels, with more than one voxel left at the bottom."""
-    for smallest_edge in (SMALLEST_FEATURE_EDGE, 2, 1):
-        depth = levels if smallest_edge == SMALLEST_FEATURE_EDGE else FEWEST_LEVELS
-        strides = _halvings(patch, spacing, depth, smallest_edge, even_only=True)
+    """Strides that divide `patch`, with more than one voxel left at the bottom."""
+    for allowed in (depth, Depth(FEWEST_LEVELS, smallest_edge=2), Depth(FEWEST_LEVELS, smallest_edge=1)):
+        strides = _halvings(patch, spacing, allowed, even_only=True)
         if len(strides) >= FEWEST_LEVELS and math.prod(patch) > np.prod(strides):
             return tuple(strides)
     nearest = [max(4 * round(edge / 4), 4) for edge in patch]
@@ -70,14 +75,12 @@ def _listed(edges: Sequence[int]) -> str:
     return f"[{','.join(map(str, edges))}]"
 
 
-def _halvings(
-    patch: Sequence[int], spacing: Sequence[float], levels: int, smallest_edge: int, even_only: bool
-) -> list[Shape]:
+def _halvings(patch: Sequence[int], spacing: Sequence[float], depth: Depth, even_only: bool) -> list[Shape]:
     """Halve the finest axes first, so that a thick-slice axis waits until the others have caught up with it."""
     edges, sizes = np.array(patch, dtype=float), np.array(spacing, dtype=float)
     strides: list[Shape] = [(1,) * len(patch)]
-    while len(strides) < levels:
-        can_halve = (edges >= 2 * smallest_edge) & ((edges % 2 == 0) | (not even_only))
+    while len(strides) < depth.levels:
+        can_halve = (edges >= 2 * depth.smallest_edge) & ((edges % 2 == 0) | (not even_only))
         if not can_halve.any():
             break
         stride = np.where(can_halve & (sizes < 2 * sizes[can_halve].min()), 2, 1)
