@@ -6,22 +6,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By controller, which has no name in cgroup v2."""
 _TORCH_WORDS = ("can't allocate memory", "out of memory", "std::bad_alloc", "_STATUS_ALLOC_FAILED")
 _ADVICE = "For less memory: "
 
 
 def usable_bytes() -> int:
-    """The machine's memory, within any limit on this process or its container."""
+    """The machine's memory, within any limit on this process, its container or its SLURM job."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS):
         limit, _ = resource.getrlimit(kind)
         if limit != resource.RLIM_INFINITY:
             limits.append(limit)
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # The file is missing, or says "max".
-            limits.append(int(Path(path).read_text()))
+    with suppress(OSError):  # Only Linux has control groups.
+        limits += cgroup_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
     return min(limits)
+
+
+def cgroup_limits(membership: str, root: Path) -> Iterator[int]:
+    """Of a process's control group and of each above it. SLURM limits the job, and runs its tasks further down."""
+    for line in membership.splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # The file is missing, or says "max".
+                    yield int((root / controller / folder / _LIMIT_FILES[controller]).read_text())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

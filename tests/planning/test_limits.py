@@ -2,6 +2,7 @@ import pytest
 from plans import case_stats, small_plan
 
 from medtrain.errors import UserError
+from medtrain.memory import cgroup_limits
 from medtrain.planning.limits import require_batch_fits, require_cases_fit
 
 GIB = 2**30
@@ -27,3 +28,18 @@ def test_real_use_lies_within_the_limits():
 def test_a_batch_that_cannot_fit_is_refused_with_its_settings(train, setting, length):
     with pytest.raises(UserError, match=r"needs over .* Lower data.patch_size or trainer.batch_size"):
         train(setting, length)
+
+
+def test_the_limit_of_a_slurm_job_is_found_above_its_task(tmp_path):
+    files = {
+        "slurm/job_7/memory.max": "4096\n",
+        "slurm/job_7/step_0/memory.max": "max\n",
+        "slurm/job_8/memory.max": "1024\n",
+        "memory/memory.limit_in_bytes": "8192\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_limits("0::/slurm/job_7/step_0/task_0\n", tmp_path)) == [4096]
+    # In a container, cgroup v1 names the host's path and mounts the container's own group as the root.
+    assert list(cgroup_limits("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n", tmp_path)) == [8192]
