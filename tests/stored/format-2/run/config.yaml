@@ -37,7 +37,7 @@ data:
   - 16
   - 16
   - 16
-  foreground_share: 0.75
+  foreground_share: 0.85
   mirror_axes:
   - left-right
   - posterior-anterior
@@ -64,6 +64,7 @@ trainer:
   whole_batch_loss: null
   channels_last: null
   compile: false
+  run_ahead: null
   max_skipped_steps: 0
   init_from: null
   freeze: null
@@ -73,6 +74,9 @@ validation:
   overlap: 0.5
   window_batch: 2
   surface_tolerance: 1.0
+  lesions: false
+  lesion_iou: 0.1
+  lesion_min_ml: 0.0
   patience: null
   min_delta: 0.0
 checkpoint:
@@ -126,7 +130,7 @@ scheduler:
   warmup: 0.05
 transforms:
   _target_: medtrain.Augment
-  strength: 0.0
+  strength: 0.5
   mirror_axes:
   - left-right
   - posterior-anterior
