@@ -78,3 +78,14 @@ def test_the_host_never_reads_a_value_from_the_device():
     changes = [[(name, 0.8) for name in INTENSITY_CHANGES if name != "noise"]]
     patch = PendingPatch(image, label, source.size, warp, [1], changes, 0, [torch.zeros(12, 1, 1)])
     assert finish_patch(patch, torch.device("meta"))[0].shape == (2, 12, 14, 10)
+
+
+@pytest.mark.parametrize(("spacing", "stretched"), [((1, 1, 1), 3), ((1, 1, 5), 2)])
+def test_axes_are_stretched_apart_but_not_across_thick_slices(spacing, stretched):
+    source = PatchSource(SMOOTH, LABEL, np.array([8, 6, 4]), (12, 14, 10), spacing)
+    augment = medtrain.Augment(degrees=0, zoom=1)
+    warps = [augment.draw(source, np.random.default_rng(seed)).warp for seed in range(60)]
+    scales = np.array([warp.diagonal().tolist() for warp in warps if warp is not None])
+    assert 1 / 1.2 <= scales.min() < 0.9 < 1.1 < scales.max() <= 1.2
+    assert np.all(scales[:, 0] != scales[:, 1])
+    assert np.any(scales != 1, axis=0).sum() == stretched

@@ -86,3 +86,22 @@ def test_the_share_of_patches_on_a_label_holds_when_most_cases_are_empty(tmp_pat
         batches = list(engines.trainer.data_loader)
     assert all(label.any() for batch in batches for label in batch["label"][1::2])
     assert len({name for batch in batches for name in batch["case"]}) > 3
+
+
+def test_a_2d_network_sees_a_structures_thin_ends_and_the_slices_past_them_as_often_as_its_middle(tmp_path):
+    label = np.zeros((24, 24, 9), np.uint8)
+    label[4:20, 4:20, 4] = label[10:12, 10:12, 3:6] = 1
+    # Each slice has its own brightness, by which a patch shows where it was cut.
+    image = np.random.default_rng(0).random(label.shape) * 0.01 + np.arange(1, 10)
+    for folder, voxels in (("images", image), ("labels", label)):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        for number in range(5):
+            scan = nib.Nifti1Image(voxels + (folder == "images") * number * 1e-3, np.diag([1, 1, 8, 1]))
+            nib.save(scan, tmp_path / "data" / folder / f"{number}.nii")
+    settings = [f"data.root={tmp_path / 'data'}", "data.foreground_share=1", "transforms=none", "model=auto"]
+    settings += ["data.patch_size=[24,24,1]", "trainer.batch_size=25", "trainer.max_steps=20"]
+    with medtrain.build_engines(medtrain.load_config("smoke", [f"run.dir={tmp_path / 'run'}", *settings])) as engines:
+        patches = [image for batch in engines.trainer.data_loader for image in batch["image"]]
+    seen = Counter(round(patch[0].mean().item(), 1) for patch in patches)
+    assert len(seen) == 5
+    assert min(seen.values()) > 0.14 * len(patches)

@@ -37,6 +37,12 @@ def test_small_lesions_keep_their_resolution_even_beside_a_large_one():
     assert "lesions" in plan.reasons["spacing"]
 
 
+def test_patches_are_small_and_many_unless_a_larger_one_shows_most_of_a_scan():
+    large_scans, small_scans = plan_for([ORGANS] * 100), plan_for([case_stats((35, 50, 36))] * 100)
+    assert (sorted(large_scans.patch_size), large_scans.batch_size, large_scans.norm) == ([24, 24, 32], 5, "batch")
+    assert (small_scans.patch_size, small_scans.batch_size, small_scans.norm) == ((32, 48, 32), 2, "instance")
+
+
 def test_a_given_patch_keeps_the_voxels_that_it_counts():
     assert plan_for([ORGANS], data=DataConfig(patch_size=[64, 64, 64])).spacing == (1, 1, 1)
 
