@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from medtrain import console
-from medtrain.config.schema import DataConfig, ValidationConfig
+from medtrain.commands.options import add_reading_arguments
+from medtrain.config.schema import ValidationConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,16 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lesion-min-ml", type=float, metavar="ML", help="the volume below which a lesion does not count (default: 0)"
     )
     parser.add_argument("--threads", type=int, metavar="N", help="cores to use (default: all)")
-    parser.add_argument(
-        "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
-    )
-    parser.add_argument(
-        "--max-voxels",
-        type=int,
-        default=DataConfig.max_voxels,
-        metavar="N",
-        help="refuse larger files (default: %(default)s)",
-    )
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,9 +1,9 @@
-"""The arguments of the commands that take a training config."""
+"""The arguments that several commands share."""
 
 import argparse
 
 from medtrain.config.catalog import overview
-from medtrain.config.schema import Config
+from medtrain.config.schema import Config, DataConfig
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, example: str) -> None:
@@ -14,6 +14,19 @@ def add_config_arguments(parser: argparse.ArgumentParser, example: str) -> None:
     # Hydra's users add this by habit; the config is resolved in any case.
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     parser.epilog = f"{overview()}\n\nexample:\n  {example}"
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
+    )
+    parser.add_argument(
+        "--max-voxels",
+        type=int,
+        default=DataConfig.max_voxels,
+        metavar="N",
+        help="refuse larger files (default: %(default)s)",
+    )
 
 
 def config_to_run(arguments: argparse.Namespace) -> Config | None:

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from medtrain.config.schema import DataConfig, LaunchConfig
+from medtrain.commands.options import add_reading_arguments
+from medtrain.config.schema import LaunchConfig
 from medtrain.errors import UserError
 
 
@@ -43,16 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="let the run's config import and call anything")
     parser.add_argument("--overlap", type=float, metavar="SHARE", help="of neighbouring windows (default: the run's)")
     parser.add_argument("--window-batch", type=int, metavar="N", help="windows per network call (default: the run's)")
-    parser.add_argument(
-        "--affine", choices=("qform", "sform"), help="the transform to trust in files whose two disagree"
-    )
-    parser.add_argument(
-        "--max-voxels",
-        type=int,
-        default=DataConfig.max_voxels,
-        metavar="N",
-        help="refuse larger scans (default: %(default)s)",
-    )
+    add_reading_arguments(parser)
     parser.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per GPU, else one)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: %(default)s)")
     parser.add_argument("--threads", type=int, metavar="N", help="per process (default: the cores, divided)")
