@@ -16,6 +16,8 @@ IGNORED = -1
 """The value of an ignored voxel in a target."""
 _CERTAIN = 30.0
 _MANY_CLASSES = 8
+_MEAN = 1
+"""The code of that reduction in torch's operators."""
 _SLAB_VALUES = 2**26
 """Logits that the loss works on at once. The recipes for a CPU stay below this."""
 _SPACE = (2, 3, 4)
@@ -116,7 +118,7 @@ class DiceCrossEntropy(nn.Module):
             probability, target = log_probability[:, 1:].exp(), target[:, 1:]
         else:
             # Not through `functional`, where `MeanOverLabelled` would correct this mean a second time.
-            cross_entropy = torch.binary_cross_entropy_with_logits(logits, target, weights)
+            cross_entropy = torch.binary_cross_entropy_with_logits(logits, target, weights, reduction=_MEAN)
             probability = logits.sigmoid()
         labelled = target.sum(_SPACE)
         sums = [(probability * target).sum(_SPACE), probability.sum(_SPACE) + labelled, labelled]
