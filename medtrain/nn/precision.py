@@ -15,6 +15,7 @@ from torch import nn
 from medtrain.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_DEEPEST_SAFE_KERNEL = 5
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
 
@@ -38,23 +39,35 @@ def cpu_has_bfloat16() -> bool:
     return False
 
 
-def keep_small_maps_in_fp32(network: nn.Module) -> None:
-    """For half precision on a CPU, where torch 2.13 convolves a map that is no larger than the kernel wrongly.
+def convolve_small_maps_safely(network: nn.Module, half_precision: bool) -> None:
+    """For a CPU, where torch 2.13 can convolve a map that is no larger than the kernel wrongly.
 
-    Its gradient of the weights is then garbage, which need not be NaN, and the call can corrupt the heap.
+    Its gradient of the weights is then garbage, which need not be NaN, and the call can corrupt the heap. float32 is
+    safe from that, except with a deep kernel that has a stride, as in a ResNet's first layer.
     """
     for layer in network.modules():
-        if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
-            layer.forward = partial(_in_fp32_if_small, layer, layer.forward)  # type: ignore[method-assign]
+        if isinstance(layer, nn.Conv3d) and layer.kernel_size[0] > _DEEPEST_SAFE_KERNEL and layer.stride[0] > 1:
+            safe_forward: Callable = partial(_in_float64, layer)
+        elif isinstance(layer, nn.Conv3d | nn.ConvTranspose3d) and half_precision:
+            safe_forward = layer.forward
+        else:
+            continue
+        layer.forward = partial(_by_size, layer, layer.forward, safe_forward)  # type: ignore[method-assign]
 
 
-def _in_fp32_if_small(layer: Any, forward: Callable, *inputs: Any, **options: Any) -> torch.Tensor:
+def _by_size(layer: Any, forward: Callable, safe_forward: Callable, *inputs: Any, **options: Any) -> torch.Tensor:
     features, *others = inputs
     axes = zip(features.shape[-3:], layer.kernel_size, layer.stride, strict=True)
     if not any(kernel > stride and edge < kernel + stride - 1 for edge, kernel, stride in axes):
         return forward(*inputs, **options)
     with torch.autocast("cpu", enabled=False):
-        return forward(features.float(), *others, **options)
+        return safe_forward(features.float(), *others, **options)
+
+
+def _in_float64(layer: nn.Conv3d, features: torch.Tensor) -> torch.Tensor:
+    """oneDNN has no float64, so torch convolves by itself."""
+    bias = None if layer.bias is None else layer.bias.double()
+    return layer._conv_forward(features.double(), layer.weight.double(), bias).float()
 
 
 def keep_freed_memory() -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from medtrain.nn.cpu_kernels import use_cpu_kernels
-from medtrain.nn.precision import keep_small_maps_in_fp32
+from medtrain.nn.precision import convolve_small_maps_safely
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
@@ -67,10 +67,21 @@ def test_bfloat16_gives_the_right_gradient_on_small_maps(kind, kernel, stride, s
     torch.manual_seed(0)
     reference = kind(16, 32, kernel, stride, padding=(kernel - 1) // 2)
     layer, features = deepcopy(reference), torch.randn(2, 16, *shape).bfloat16()
-    keep_small_maps_in_fp32(layer)
+    convolve_small_maps_safely(layer, half_precision=True)
     with torch.autocast("cpu", torch.bfloat16):
         output = layer(features)
     output.float().square().sum().backward()
-    reference(features.float()).square().sum().backward()
+    reference.double()(features.double()).square().sum().backward()
     assert output.dtype == (torch.bfloat16 if shape == (3, 3, 4) else torch.float32)
     assert (layer.weight.grad - reference.weight.grad).norm() < 0.02 * reference.weight.grad.norm()
+
+
+@pytest.mark.parametrize("depth", [5, 6, 7])
+def test_float32_gives_the_right_gradient_of_a_deep_kernel_with_a_stride_on_few_slices(depth):
+    torch.manual_seed(0)
+    layer, features = nn.Conv3d(16, 16, 7, 2, padding=3), torch.randn(2, 16, depth, 8, 8)
+    reference = deepcopy(layer).double()
+    convolve_small_maps_safely(layer, half_precision=False)
+    layer(features).square().sum().backward()
+    reference(features.double()).square().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, reference.weight.grad.float(), rtol=1e-4, atol=1e-4)

@@ -15,7 +15,7 @@ from medtrain.nn.layout import is_channels_last
 from medtrain.nn.losses import Criterion, DiceCrossEntropy, needs_whole_batch
 from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.objectives import Consistency, Supervised
-from medtrain.nn.precision import autocast_dtype, keep_small_maps_in_fp32
+from medtrain.nn.precision import autocast_dtype, convolve_small_maps_safely
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
 from medtrain.training.gradients import Learner, refuse_inexact
@@ -27,8 +27,8 @@ def fresh_network(config: Config, plan: Plan, world: World) -> tuple[nn.Module, 
     network = build_network(config.model, plan, world.device, config.trainer.channels_last)
     if any(map(is_lazy, network.parameters())):
         check_fit(network, config.model, plan, world.device)  # A lazy layer gets its weights in the first pass.
-    if world.device.type == "cpu" and autocast_dtype(config.trainer.precision, world.device):
-        keep_small_maps_in_fp32(network)
+    if world.device.type == "cpu":
+        convolve_small_maps_safely(network, autocast_dtype(config.trainer.precision, world.device) is not None)
     return network, freeze(network, config.trainer.freeze or ())
 
 
