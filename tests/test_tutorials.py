@@ -125,8 +125,8 @@ def test_the_first_run(jobs):
     first, unet = jobs.folder / "runs" / "first", jobs.folder / "runs" / "unet"
     for run in (first, unet):
         assert history(run)[-1]["loss"] < 0.8 * history(run)[0]["loss"]
-    table = [row for row in (TUTORIALS / "first-run.md").read_text().splitlines() if row.startswith("| `")]
-    assert {name.strip("/") for row in table for name in re.findall("`(.+?)`", row)} == {
+    first_column = re.findall(r"^\| (`.+?) \|", (TUTORIALS / "first-run.md").read_text(), re.MULTILINE)
+    assert {name.strip("/") for cell in first_column for name in re.findall("`(.+?)`", cell)} == {
         path.name for path in first.glob("[!.]*")
     }
     assert "already finished" in reader.printed("run.dir=runs/first")

@@ -65,13 +65,12 @@ def test_every_format_in_gives_one_mask_and_every_format_out_one_score(tmp_path,
         assert medtrain.predict(run, manifest, out, format=kind, **ON_A_CPU) == {"x": out / name}
         assert cli.run(["evaluate", str(out), str(manifest), *scores]) == 0
         assert dice(tmp_path / "scores") == from_nifti
-        # A result that is kept is read back for its row in review.csv.
-        review = (out / "review.csv").read_text(encoding="utf-8-sig")
+        # A result that is kept is read back for its row in review.csv. Only the network knew its expected Dice.
+        [row] = csv.DictReader((out / "review.csv").read_text(encoding="utf-8-sig").splitlines())
         (out / "review.csv").unlink()
         medtrain.predict(run, manifest, out, format=kind, skip_existing=True, **ON_A_CPU)
-        assert list(csv.reader((out / "review.csv").open(encoding="utf-8-sig"))) == list(
-            csv.reader(review.splitlines())
-        )
+        [read_back] = csv.DictReader((out / "review.csv").read_text(encoding="utf-8-sig").splitlines())
+        assert read_back == row | {"expected_dice": ""}
 
     medtrain.predict(run, manifest, tmp_path / "seg", format="rtstruct", skip_existing=True, **ON_A_CPU)
     assert pydicom.dcmread(tmp_path / "seg/x.dcm").Modality == "RTSTRUCT"

@@ -114,18 +114,18 @@ def test_a_gpus_wait_counts_as_communication_once_it_is_over(monkeypatch):
 
 def test_networks_that_were_only_tried_are_gone_before_workers_fork(tmp_path, monkeypatch):
     tried, alive_at_fork = [], []
-    build_network, step_loader = budget.build_network, trainer.step_loader
+    fresh_network, step_loader = budget.fresh_network, trainer.step_loader
 
     def noting(*arguments):
-        network = build_network(*arguments)
+        network, frozen = fresh_network(*arguments)
         tried.extend(map(weakref.ref, network.modules()))
-        return network
+        return network, frozen
 
     def forking(sampler, steps, workers, world):
         alive_at_fork.append(sum(layer() is not None for layer in tried))
         return step_loader(sampler, steps, 0, world)
 
-    monkeypatch.setattr(budget, "build_network", noting)
+    monkeypatch.setattr(budget, "fresh_network", noting)
     monkeypatch.setattr(budget, "_TIMED_SECONDS", 0)
     monkeypatch.setattr(trainer, "step_loader", forking)
     gc.disable()
