@@ -4,7 +4,8 @@ It runs in an environment of its own, which holds both packages. nnU-Net's trans
 torchvision, are left out:
 
     python -m venv nnunet-env
-    nnunet-env/bin/pip install --constraint constraints.txt . scikit-image SimpleITK scikit-learn pandas seaborn blosc2
+    nnunet-env/bin/pip install --constraint constraints.txt . scikit-image SimpleITK scikit-learn pandas seaborn \\
+        blosc2 tqdm
     nnunet-env/bin/pip install --no-deps nnunetv2==2.8.1 dynamic-network-architectures==0.4.4 acvl-utils==0.2.6 \\
         batchgenerators==0.25.5 batchgeneratorsv2==0.3.6
     nnunet-env/bin/python benchmarks/nnunet_peer.py DATASET --out FOLDER --seconds 300 --configuration 2d
