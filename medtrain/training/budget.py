@@ -38,7 +38,9 @@ _FEWEST_STEPS = 4
 """The clock needs a few steps to tell the speed."""
 _VALIDATION_SHARE = 0.03
 _INFERENCE_OVER_TRAINING = 0.4
-"""The time per voxel, with resizing and scoring."""
+"""The network's time per voxel of a window, against a step's time per voxel."""
+_DECODING_OVER_TRAINING = 0.005
+"""The same for resizing and scoring, per output and voxel of the scan. With many labels this is most of the time."""
 
 
 def plan_together(config: Config, dataset: Dataset, world: World) -> Plan:
@@ -117,7 +119,7 @@ def _seconds_per_step(config: Config, plan: Plan, world: World) -> float:
 
 def _with_affordable_validation(plan: Plan, config: Config, dataset: Dataset) -> Plan:
     """Validate no more often than a few percent of the training time pays for."""
-    voxels, shared = 0, shared_voxels(plan, config.validation.overlap).tolist()
+    cost_in_voxels, shared = 0.0, shared_voxels(plan, config.validation.overlap).tolist()
     for name in dataset.splits[config.data.split_index].val:
         stats = dataset.stats[name]
         scan = stats.content_shape if plan.crop else stats.shape
@@ -127,7 +129,8 @@ def _with_affordable_validation(plan: Plan, config: Config, dataset: Dataset) ->
             1 + math.ceil(max(edge - size, 0) / (size - common))
             for edge, size, common in zip(shape, window, shared, strict=True)
         ]
-        voxels += math.prod(counts) * math.prod(window)
-    cost_in_steps = voxels / (plan.batch_size * math.prod(plan.patch_size)) * _INFERENCE_OVER_TRAINING
+        cost_in_voxels += math.prod(counts) * math.prod(window) * _INFERENCE_OVER_TRAINING
+        cost_in_voxels += math.prod(scan) * plan.out_channels * _DECODING_OVER_TRAINING
+    cost_in_steps = cost_in_voxels / (plan.batch_size * math.prod(plan.patch_size))
     every = max(plan.validate_every, math.ceil(cost_in_steps / _VALIDATION_SHARE))
     return replace(plan, validate_every=every if 2 * every <= plan.max_steps else 0)

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 from jobs import assert_same_bits, component, history, summary
+from plans import case_stats, dataset_of, label_set, small_plan
 
 import medtrain
 from medtrain.handlers.clock import FollowClock
 from medtrain.handlers.progress import Progress
 from medtrain.planning.pace import schedule_position
 from medtrain.planning.recipes import ladder
-from medtrain.training.budget import _climb
+from medtrain.training.budget import _climb, _with_affordable_validation
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,18 @@ def test_the_largest_recipe_that_gets_its_steps_is_taken(budget, rung, timings):
 
     assert _climb(recipes, steps_within_budget) == (recipes[rung], budget // 2**rung)
     assert len(timed) == timings
+
+
+def test_many_labels_make_validation_rarer():
+    dataset = dataset_of([case_stats()], unseen=[case_stats((160, 160, 160))] * 3)
+    config = medtrain.load_config(overrides=["data.root=."])
+
+    def interval(labels, steps):
+        plan = small_plan(spacing=(2.0, 2.0, 2.0), patch_size=(40, 40, 40), labels=label_set(*labels), max_steps=steps)
+        return _with_affordable_validation(plan, config, dataset).validate_every
+
+    assert interval(range(1, 63), 10_000) > 2 * interval([1], 10_000) > 0
+    assert interval(range(1, 63), 1500) == 0 < interval([1], 1500)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.1, 0.1), (0.3, 0.3), (0.03, 0.03), (0.1, 0.25), (0.2, 0.05)])
