@@ -8,6 +8,7 @@ torchvision, are left out:
         blosc2 tqdm
     nnunet-env/bin/pip install --no-deps nnunetv2==2.8.1 dynamic-network-architectures==0.4.4 acvl-utils==0.2.6 \\
         batchgenerators==0.25.5 batchgeneratorsv2==0.3.6
+    rm -r nnunet-env/lib/python*/site-packages/nnunetv2/training/nnUNetTrainer/primus
     nnunet-env/bin/python benchmarks/nnunet_peer.py DATASET --out FOLDER --seconds 300 --configuration 2d
 
 DATASET is in nnU-Net's layout and has a splits_final.json. Planning, preprocessing, augmentation, the training step,
