@@ -195,6 +195,9 @@ def _inference_config(stored: dict[str, Any], path: Path) -> Config:
     model = stored.get("model")
     if not isinstance(model, dict) or not isinstance(model.get("_target_"), str):
         raise UserError(f"{path} has no model._target_. Restore the file that training wrote.")
+    # Training writes further sections. An argument that was lost, such as a slope, need not change the weights' shapes.
+    if list(stored)[-2:] == ["logging", "model"]:
+        raise UserError(f"{path} is cut off within its model section. Restore the file that training wrote.")
     config = Config(model=model)
     for (section, name), kind in _SETTINGS_FOR_INFERENCE.items():
         value = stored[section].get(name) if isinstance(stored.get(section), dict) else None

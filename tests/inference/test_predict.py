@@ -300,6 +300,13 @@ def test_a_damaged_run_folder_gets_a_message(run, scans, out, damage, message):
     assert not out.exists()
 
 
+def test_a_config_that_is_cut_off_within_its_model_is_refused(run, scans, out):
+    path = RunDir(run).config
+    path.write_text(path.read_text().partition("  padding: 1")[0])
+    with pytest.raises(UserError, match="cut off within its model section"):
+        predict(run, scans, out)
+
+
 def test_a_stuck_case_ends_at_the_stall_timeout(run, scans, out, jobs):
     stuck = "medtrain.inference.predict.CasePredictor.predict = lambda *_: time.sleep(600)"
     program = [
