@@ -4,7 +4,7 @@ import os
 import re
 import struct
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from medtrain.errors import UserError
@@ -17,6 +17,7 @@ _UNREADABLE = re.compile(
 )
 _FIRST_TAGS = [struct.pack("<HH", *tag) for tag in ((2, 0), (2, 1), (8, 0), (8, 1), (8, 5), (8, 8), (8, 18), (8, 22))]
 """Those that a DICOM file with no preamble starts with: its meta information, or any up to its SOPClassUID."""
+_SERIAL_NUMBER = re.compile(r"[0-9a-f]+", re.IGNORECASE)
 EXTENSIONS = "NIfTI, NRRD, MetaImage, MGZ or DICOM"
 
 
@@ -42,6 +43,17 @@ def is_dicom(path: Path) -> bool:
         return not path.suffix
     # In raw voxels, the first tag of a file with no preamble could be chance.
     return start[128:] == b"DICM" or (start[:4] in _FIRST_TAGS and not path.suffix[1:].isalpha())
+
+
+def dicom_among(files: Iterable[Path]) -> list[Path]:
+    """The DICOM files, and any that are numbered like those beside them: a failed copy leaves a slice empty."""
+
+    def numbering(file: Path) -> tuple[Path, str]:
+        return file.parent, _SERIAL_NUMBER.sub("#", file.name)
+
+    is_intact = {file: is_dicom(file) for file in files}
+    numberings = {numbering(file) for file in is_intact if is_intact[file]}
+    return [file for file in is_intact if numbering(file) in numberings]
 
 
 def holds_dicom(folder: Path) -> bool:

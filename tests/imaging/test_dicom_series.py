@@ -114,6 +114,18 @@ def test_what_is_no_even_stack_is_refused_from_its_headers(tmp_path, spoil, caus
     assert not any(value in str(refusal.value) for value in list(PATIENT.values())[:3])
 
 
+@pytest.mark.parametrize("name", ["IM{:05}", "EE3A{:04X}", "CT.1.2.840.{}", "slice{}.dcm"])
+def test_a_last_slice_that_a_failed_copy_left_blank_is_never_left_out(tmp_path, name):
+    files = [file.rename(tmp_path / name.format(n)) for n, file in enumerate(save_series(tmp_path, scan()), start=7)]
+    (tmp_path / "LOCKFILE").touch()
+    assert_reads(tmp_path)
+    for length in (0, 100, files[-1].stat().st_size):
+        files[-1].write_bytes(bytes(length))
+        for path in (tmp_path, files[0]):
+            with pytest.raises(UserError, match=f"{files[-1].name} is (empty|damaged)"):
+                read_image([path], OPTIONS)
+
+
 def test_a_last_slice_that_is_cut_off_anywhere_is_never_left_out(tmp_path):
     last = save_series(tmp_path, scan())[-1]
     content = last.read_bytes()

@@ -11,7 +11,7 @@ from pathlib import Path
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import case_name, is_dicom, is_image_file, walk_files
+from medtrain.imaging.filenames import case_name, dicom_among, is_dicom, is_image_file, walk_files
 from medtrain.imaging.formats.dicom.headers import Header, read_header
 from medtrain.imaging.formats.dicom.series import Series, group_series, only_scan, series_at
 from medtrain.imaging.masks import MaskFile
@@ -29,8 +29,10 @@ class DicomExport:
         self._root, self._findings = root, findings
         headers: list[Header] = []
         self._other_images: list[Path] = []
-        for file in walk_files(root):
-            if is_dicom(file):
+        files = list(walk_files(root))
+        dicom_files = set(dicom_among(files))
+        for file in files:
+            if file in dicom_files:
                 with findings.collecting():
                     headers += filter(None, [read_header(file)])
             elif is_image_file(file):

@@ -16,7 +16,7 @@ from pydicom.tag import Tag
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import is_dicom, list_folder, walk_files
+from medtrain.imaging.filenames import dicom_among, list_folder, walk_files
 from medtrain.imaging.formats.streams import opened
 from medtrain.imaging.grid import LPS_TO_RAS
 from medtrain.text import some
@@ -105,12 +105,12 @@ def read_header(path: Path) -> Header | None:
 
 def headers_under(folder: Path) -> list[Header]:
     """Of the DICOM files in a folder and in those within it."""
-    return [header for file in walk_files(folder) if is_dicom(file) and (header := read_header(file))]
+    return [header for file in dicom_among(walk_files(folder)) if (header := read_header(file))]
 
 
 def headers_beside(path: Path) -> list[Header]:
     files = [entry for entry in list_folder(path.parent) if not os.path.isdir(entry)]  # noqa: PTH112 (never raises)
-    return [header for file in files if is_dicom(file) and (header := read_header(file))]
+    return [header for file in dicom_among(files) if (header := read_header(file))]
 
 
 def structure_file(path: Path) -> Header | None:
