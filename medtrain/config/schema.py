@@ -160,7 +160,7 @@ class TrainerConfig:
     clip_grad_norm: float | None = setting(None, "Largest norm of the whole gradient.", above=0)
     precision: str = setting(
         "auto",
-        "`auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU.",
+        "`auto` is bf16 on a GPU that has it, fp16 on others. A CPU uses fp32, or bf16 under a budget if it has it.",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     exact: bool = setting(False, "Bit-identical results on any number of ranks.")
