@@ -63,7 +63,8 @@ _MINUTES = Recipe(
     weight_decay=0.3,
 )
 _AN_HOUR = Recipe(
-    fewest_steps=5_000,
+    # On ACDC it draws level here with the smaller recipe, which gains nothing from more time.
+    fewest_steps=3_000,
     features=(32, 64, 96, 128, 192),
     depths=(2, 2, 2, 2, 2),
     learning_rate=0.002,
