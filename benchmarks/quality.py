@@ -70,7 +70,7 @@ def row(name, budget, runs):
 
 
 def plot(results, peers, path):
-    figure = Figure(figsize=(2.6 * len(results), 3.1), layout="constrained")
+    figure = Figure(figsize=(2.6 * len(results), 3.4), layout="constrained")
     for axes, (name, budgets) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         seconds = [statistics.fmean(run["train_seconds"] for run in runs) for runs in budgets.values()]
         dice = [statistics.fmean(run["dice"]["mean"] for run in runs) for runs in budgets.values()]
@@ -78,13 +78,14 @@ def plot(results, peers, path):
         if tries := [peer for peer in peers if Path(peer["dataset"]).name == name and "post-processed" in peer]:
             best = max(tries, key=lambda peer: peer["post-processed"]["dice"])
             axes.semilogx(best["train_seconds"], best["post-processed"]["dice"], "s", label="nnU-Net")
-            axes.legend(loc="lower right")
         axes.set_xticks(seconds, budgets)
         axes.minorticks_off()
         axes.set(title=name, xlabel="Training time")
         axes.margins(0.2)
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Mean validation Dice")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=list(lines.values()), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 
