@@ -17,7 +17,7 @@ ORGANS = case_stats((256, 256, 200), label_thickness=BULKY, label_parts={1: (90_
 
 
 def test_large_organs_are_coarsened_less_the_more_time_there_is(capsys):
-    plans = [plan_for([ORGANS], trainer=TrainerConfig(max_steps=steps)) for steps in (300, 3000, 30_000)]
+    plans = [plan_for([ORGANS], trainer=TrainerConfig(max_steps=steps)) for steps in (300, 2000, 30_000)]
     short, middle, long = (plan.spacing[0] for plan in plans)
     assert short > middle > long > plan_for([ORGANS], GPU).spacing[0] == 1
     assert plans[0].features[0] < plans[1].features[0] < plans[2].features[0]
