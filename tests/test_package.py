@@ -11,6 +11,16 @@ from jobs import DEADLINE, TESTS, summary
 ROOT = TESTS.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+# Each rank has a file of its own, since what two ranks print can mix within a line.
+NOTE_ORIGIN = """
+from pathlib import Path
+import ignite.distributed as idist
+import medtrain
+
+class Where:
+    def attach(self, engine):
+        Path(f"origin-{idist.get_rank()}").write_text(medtrain.__file__)
+"""
 
 
 def run(*command, folder=None):
@@ -44,12 +54,12 @@ def test_an_installed_medtrain_trains(source, jobs, origin):
     run(*PIP, "install", *OFFLINE, "--target", site, requirement)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"medtrain", "bin"}
 
-    (jobs.folder / "mine.py").write_text(
-        "import medtrain\nclass Where:\n    def attach(self, engine): print('running from', medtrain.__file__)"
-    )
+    (jobs.folder / "mine.py").write_text(NOTE_ORIGIN)
     settings = ["+config=smoke", "run.dir=run", "launch.device=cpu", "launch.nproc=2", "handlers.a._target_=mine.Where"]
     job = jobs.start(
         site / "bin" / "medtrain", "train", *settings, launcher="exec", environment={"PYTHONPATH": str(site)}
     )
-    assert f"running from {site}" in job.wait().output
+    job.wait()
+    origins = [(jobs.folder / f"origin-{rank}").read_text() for rank in range(2)]
+    assert origins == [str(site / "medtrain" / "__init__.py")] * 2
     assert summary(jobs.folder / "run")["step"] == 12
