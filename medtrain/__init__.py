@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from medtrain.handlers.metrics import VoxelAccuracy
     from medtrain.inference.predict import predict
     from medtrain.inference.predictor import Prediction, Predictor
-    from medtrain.nn.losses import DiceCrossEntropy
+    from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
     from medtrain.nn.muon import Muon
     from medtrain.nn.nnunet import NnUNet
     from medtrain.nn.objectives import Consistency, Supervised
@@ -33,7 +33,7 @@ _EXPORTS = {
     "inference.predict": ["predict"],
     "inference.predictor": ["Predictor", "Prediction"],
     "scoring.evaluate": ["evaluate"],
-    "nn.losses": ["DiceCrossEntropy"],
+    "nn.losses.dice_cross_entropy": ["DiceCrossEntropy"],
     "nn.objectives": ["Supervised", "Consistency"],
     "nn.schedules": ["PolynomialDecay", "CosineDecay", "StepDecay", "Unscheduled"],
     "nn.unet": ["PlannedUNet"],

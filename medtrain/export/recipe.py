@@ -13,7 +13,7 @@ from medtrain.inference.segmenter import BATCH_BYTES
 from medtrain.inference.trained import TrainedRun
 from medtrain.inference.windows import GAUSSIAN_SIGMA
 from medtrain.nn.layout import is_channels_last
-from medtrain.planning.grid_mapping import FLOAT_BYTES
+from medtrain.preprocessing.grid_mapping import FLOAT_BYTES
 
 FORMAT = 2
 FILE_NAME = "preprocessing.json"

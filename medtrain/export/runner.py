@@ -21,8 +21,8 @@ from medtrain.inference.calibration import Calibration
 from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures, rows_for_review
 from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
-from medtrain.nn.cpu_kernels import use_cpu_kernels
-from medtrain.nn.gpu_kernels import use_gpu_kernels
+from medtrain.nn.kernels.cpu import use_cpu_kernels
+from medtrain.nn.kernels.gpu import use_gpu_kernels
 from medtrain.nn.layout import make_channels_last
 from medtrain.nn.precision import inference_dtype, numerics
 from medtrain.planning.plan import Plan

@@ -24,7 +24,7 @@ from medtrain.inference.scan_prediction import PreparedScan, ScanPredictor
 from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.sharing import GivenUp, Sharing
 from medtrain.memory import is_out_of_memory
-from medtrain.planning.grid_mapping import FLOAT_BYTES
+from medtrain.preprocessing.grid_mapping import FLOAT_BYTES
 from medtrain.text import counted, some
 
 PROBABILITY_BYTES_IN_MEMORY = 2**29

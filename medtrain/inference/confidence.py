@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from medtrain.inference.ensemble import activated
-from medtrain.planning.grid_mapping import GridMapping, ProbabilityRows
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.grid_mapping import GridMapping, ProbabilityRows
 
 ByStructure = dict[str, float]
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from medtrain.imaging.grid import Box
-from medtrain.planning.grid_mapping import GridMapping, ProbabilityRows, rows_in_a_piece
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.grid_mapping import GridMapping, ProbabilityRows, rows_in_a_piece
 
 
 @dataclass(frozen=True)

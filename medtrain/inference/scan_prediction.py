@@ -15,10 +15,10 @@ from medtrain.inference.review import Findings
 from medtrain.inference.screening import Screen
 from medtrain.inference.segmenter import Segmenter, segment_together
 from medtrain.memory import usable_bytes
-from medtrain.planning.grid_mapping import GridMapping
-from medtrain.planning.limits import oversize
 from medtrain.planning.plan import Plan
-from medtrain.planning.preprocess import preprocess
+from medtrain.preprocessing.grid_mapping import GridMapping
+from medtrain.preprocessing.limits import oversize
+from medtrain.preprocessing.preprocess import preprocess
 from medtrain.screening.measures import structures_of_mask
 from medtrain.text import counted, some
 

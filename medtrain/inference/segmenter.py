@@ -26,8 +26,8 @@ from medtrain.inference.ensemble import Member, activated, background, leading_p
 from medtrain.inference.windows import Window, blend, cut, spans_of_axes, window_size, windows_over
 from medtrain.nn.heads import main_head, mark_main_output
 from medtrain.nn.layout import is_channels_last
-from medtrain.planning.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.grid_mapping import FLOAT_BYTES, GridMapping, rows_in_a_piece
 
 MapBatches = Callable[[Callable[[Any], torch.Tensor], Sequence[Any]], Iterator[torch.Tensor]]
 """Like `map`. One that shares the items among ranks must yield every result, in order, on every rank."""

@@ -11,9 +11,9 @@ from torch import nn
 from medtrain.config.components import blamed_on, instantiate, parameters_of
 from medtrain.config.schema import Component
 from medtrain.errors import UserError
-from medtrain.nn.cpu_kernels import use_cpu_kernels
-from medtrain.nn.gpu_kernels import use_gpu_kernels
 from medtrain.nn.heads import main_head, mark_main_output
+from medtrain.nn.kernels.cpu import use_cpu_kernels
+from medtrain.nn.kernels.gpu import use_gpu_kernels
 from medtrain.nn.layout import make_channels_last
 from medtrain.nn.nnunet import NnUNet
 from medtrain.nn.unet import PlannedUNet

@@ -25,7 +25,7 @@ from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.patches.cache_entry import FORMAT, CachedCase, is_intact, map_entry, write_entry
 from medtrain.patches.cache_folder import ELSEWHERE, cache_root, list_entries
 from medtrain.planning.plan import Plan
-from medtrain.planning.preprocess import preprocess
+from medtrain.preprocessing.preprocess import preprocess
 from medtrain.text import by
 
 __all__ = ["CachedCase", "CaseCache", "cache_root"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from medtrain.files import atomic_write
-from medtrain.planning.grid_mapping import GridMapping
+from medtrain.preprocessing.grid_mapping import GridMapping
 
 FORMAT = 3
 _CHECKSUM, _HEADER_LENGTH = struct.Struct("<I"), struct.Struct("<I")

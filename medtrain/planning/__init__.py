@@ -1,1 +1,1 @@
-"""Every automatic choice, and the preprocessing that follows from it."""
+"""Every automatic choice, and the plan that stores them."""

@@ -12,8 +12,8 @@ from medtrain.errors import MedtrainError, UserError
 from medtrain.imaging.preview import Slice, three_planes
 from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.inference.trained import TrainedRun, open_runs
-from medtrain.planning.grid_mapping import GridMapping
-from medtrain.planning.preprocess import preprocess
+from medtrain.preprocessing.grid_mapping import GridMapping
+from medtrain.preprocessing.preprocess import preprocess
 from medtrain.report.studies import CaseScores, Run, Study
 from medtrain.report.training_data import find_training_data
 from medtrain.scoring.metrics import score_case

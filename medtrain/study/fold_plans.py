@@ -15,8 +15,8 @@ from medtrain.handlers.soundness import has_description, has_results
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.memory import usable_bytes
 from medtrain.patches.cache import CaseCache, cache_root
-from medtrain.planning.limits import require_cases_fit
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.limits import require_cases_fit
 from medtrain.runs.folder import RunDir
 from medtrain.study.folder import StudyDir
 from medtrain.text import by

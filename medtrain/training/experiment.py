@@ -23,12 +23,12 @@ from medtrain.files import read_json, write_text
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import usable_bytes
-from medtrain.nn.unknown import UnknownOutputs
+from medtrain.nn.losses.unknown import UnknownOutputs
 from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.patches.cache_folder import in_use
-from medtrain.planning.limits import require_cases_fit
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.limits import require_cases_fit
 from medtrain.runs.folder import RunDir, writing
 from medtrain.screening.outliers import with_odd_cases_named
 

@@ -28,7 +28,7 @@ from medtrain.handlers.time_left import TimeLeft
 from medtrain.handlers.validate import Validate
 from medtrain.handlers.vote import Vote
 from medtrain.nn.footprint import release_gpu_memory
-from medtrain.nn.targets import Targets
+from medtrain.nn.losses.targets import Targets
 from medtrain.patches.sampling import PatchSampler
 from medtrain.runs.folder import RunDir
 from medtrain.training.components.handlers import attach_from_config

@@ -16,8 +16,8 @@ from medtrain.distributed.world import World
 from medtrain.distributed.wrapping import replicate
 from medtrain.errors import UserError
 from medtrain.handlers.progress import Stopwatch
-from medtrain.nn.losses import Criterion
-from medtrain.nn.unknown import MarginalLoss
+from medtrain.nn.losses.criterion import Criterion
+from medtrain.nn.losses.unknown import MarginalLoss
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.training.waiting import Waiting, WaitingOnGpu
 

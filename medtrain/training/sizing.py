@@ -19,12 +19,12 @@ from medtrain.errors import UserError
 from medtrain.memory import gigabytes, usable_bytes
 from medtrain.nn.footprint import Footprint, without_values
 from medtrain.nn.freezing import freeze
+from medtrain.nn.losses.targets import Targets
 from medtrain.nn.network import assemble_network
-from medtrain.nn.targets import Targets
-from medtrain.planning.limits import require_batch_fits
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import Hardware, fewest_at_once, hardware_of, make_plan, uses_planned_unet
 from medtrain.planning.recipes import Recipe, recipe_without_budget
+from medtrain.preprocessing.limits import require_batch_fits
 from medtrain.text import by
 from medtrain.training.components.learner import learner_around
 from medtrain.training.components.losses import LossInput, completed_loss

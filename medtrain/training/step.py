@@ -18,11 +18,11 @@ from medtrain.handlers.metrics import CaseMetric, channels_of
 from medtrain.handlers.output import EngineOutput
 from medtrain.handlers.progress import Stopwatch
 from medtrain.memory import advising_on_memory
+from medtrain.nn.losses.targets import Targets
+from medtrain.nn.losses.unknown import UnknownOutputs
 from medtrain.nn.schedules import Schedule, Unscheduled
-from medtrain.nn.targets import Targets
-from medtrain.nn.unknown import UnknownOutputs
-from medtrain.planning.limits import way_to_smaller_steps
 from medtrain.planning.pace import schedule_position
+from medtrain.preprocessing.limits import way_to_smaller_steps
 from medtrain.training.gradients import Gradients, Pass, Seeder
 from medtrain.training.run_ahead import HostCopy, can_skip_on_device, skipping_if
 from medtrain.training.state import TrainState

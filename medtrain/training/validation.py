@@ -25,8 +25,8 @@ from medtrain.imaging.preview import overlay
 from medtrain.imaging.volumes import Volume, read_grid
 from medtrain.inference.confidence import ByStructure, Opinion
 from medtrain.inference.segmenter import Segmenter, slab_bytes_on
+from medtrain.nn.losses.targets import Targets
 from medtrain.nn.precision import inference_dtype
-from medtrain.nn.targets import Targets
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.scoring.lesions import LesionRule
 from medtrain.scoring.metrics import Score, score_case

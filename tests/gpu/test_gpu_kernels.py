@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from medtrain.nn.gpu_kernels import use_gpu_kernels
+from medtrain.nn.kernels.gpu import use_gpu_kernels
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

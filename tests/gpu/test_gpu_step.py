@@ -12,7 +12,7 @@ from plans import GPU, case_stats, dataset_of, label_set, plan_for
 
 import medtrain
 from medtrain.handlers.events import RunEvents
-from medtrain.nn import gpu_kernels
+from medtrain.nn.kernels import gpu as gpu_kernels
 from medtrain.nn.precision import numerics
 from medtrain.planning.planner import Hardware
 from medtrain.training.components.learner import build_learner

@@ -12,10 +12,10 @@ from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.postprocess import PartRule, largest_component, most_lenient, remove_stray_parts
 from medtrain.inference.segmenter import Segmenter, segment_together
 from medtrain.inference.windows import shared_voxels, spans, window_size
-from medtrain.planning import grid_mapping
-from medtrain.planning.grid_mapping import GridMapping
 from medtrain.planning.plan import Normalization
-from medtrain.planning.preprocess import preprocess
+from medtrain.preprocessing import grid_mapping
+from medtrain.preprocessing.grid_mapping import GridMapping
+from medtrain.preprocessing.preprocess import preprocess
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 shapes = st.tuples(*[st.integers(1, 21)] * 3)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from medtrain.nn.cpu_kernels import use_cpu_kernels
+from medtrain.nn.kernels.cpu import use_cpu_kernels
 from medtrain.nn.precision import convolve_small_maps_safely
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from medtrain import DiceCrossEntropy, PlannedUNet
-from medtrain.nn import losses
+from medtrain.nn.losses import dice_cross_entropy
 
 
 def network(stride=(2, 2, 2), kernel=(3, 3, 3), first=None, **options):
@@ -39,7 +39,7 @@ def test_the_lean_loss_for_many_classes_is_the_plain_one(batch, monkeypatch):
     logits, target = torch.randn(2, 9, 4, 5, 6, requires_grad=True), torch.randint(6, (2, 1, 4, 5, 6)).float()
     results = []
     for many in (2, 100):
-        monkeypatch.setattr(losses, "_MANY_CLASSES", many)
+        monkeypatch.setattr(dice_cross_entropy, "_MANY_CLASSES", many)
         loss = DiceCrossEntropy(batch=batch, logarithmic=True)(logits, target)
         results.append((loss, *torch.autograd.grad(loss, logits)))
     torch.testing.assert_close(*results)

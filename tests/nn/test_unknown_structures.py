@@ -6,8 +6,10 @@ from monai.losses import DiceFocalLoss
 from nifti_files import make_folders, mask, save
 
 from medtrain.errors import UserError
-from medtrain.nn.losses import IGNORED, Criterion, DiceCrossEntropy
-from medtrain.nn.unknown import MarginalLoss
+from medtrain.nn.losses.criterion import Criterion
+from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
+from medtrain.nn.losses.targets import IGNORED
+from medtrain.nn.losses.unknown import MarginalLoss
 
 UNKNOWN = torch.tensor([[False, False, True], [False, False, False]])[..., None, None, None]
 

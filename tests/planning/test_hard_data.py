@@ -10,7 +10,7 @@ from medtrain.config.schema import ANATOMICAL_AXES, DataConfig, TrainerConfig
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.postprocess import PartRule
 from medtrain.planning.describe import describe_plan
-from medtrain.planning.preprocess import normalize
+from medtrain.preprocessing.preprocess import normalize
 
 BULKY = {1: (40.0,) * 3, 2: (30.0,) * 3}
 ORGANS = case_stats((256, 256, 200), label_thickness=BULKY, label_parts={1: (90_000,), 2: (40_000,)})

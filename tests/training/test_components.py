@@ -16,7 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medtrain
 from medtrain import cli
-from medtrain.nn.losses import IGNORED, Criterion, needs_whole_batch
+from medtrain.nn.losses.criterion import Criterion, needs_whole_batch
+from medtrain.nn.losses.targets import IGNORED
 from medtrain.runs.weights import read_checkpoint
 from medtrain.scoring.table import read_cases
 

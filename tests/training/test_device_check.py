@@ -8,7 +8,8 @@ from jobs import component
 from plans import small_plan
 
 import medtrain
-from medtrain.nn import gpu_kernels, layer_check, muon, network
+from medtrain.nn import layer_check, muon, network
+from medtrain.nn.kernels import gpu as gpu_kernels
 from medtrain.training import device_check
 from medtrain.training.experiment import with_plan
 

@@ -18,9 +18,10 @@ from torch.nn import functional
 import medtrain
 from medtrain.config.schema import DataConfig
 from medtrain.handlers.metrics import CaseMetric, channels_of
-from medtrain.nn.losses import IGNORED, Criterion
+from medtrain.nn.losses.criterion import Criterion
+from medtrain.nn.losses.targets import IGNORED
 from medtrain.planning.plan import Plan
-from medtrain.planning.preprocess import normalize
+from medtrain.preprocessing.preprocess import normalize
 from medtrain.runs.weights import read_checkpoint, read_weights
 from medtrain.scoring.table import read_cases
 

@@ -13,8 +13,10 @@ from torch.profiler import ProfilerActivity, profile
 import medtrain
 from medtrain.config.schema import TrainerConfig
 from medtrain.doctor import examination
-from medtrain.nn import losses
 from medtrain.nn.footprint import Footprint, without_values
+from medtrain.nn.losses import dice_cross_entropy
+from medtrain.nn.losses.criterion import Criterion
+from medtrain.nn.losses.targets import IGNORED
 from medtrain.nn.network import assemble_network
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import Hardware
@@ -160,15 +162,15 @@ def test_only_a_new_plan_leaves_dynunets_heads_small():
     ids=["by voxel", "by channel", "sigmoid"],
 )
 def test_the_loss_in_slabs_is_the_same_loss_in_less_memory(monkeypatch, options):
-    monkeypatch.setattr(losses, "_SLAB_VALUES", 2**12)
+    monkeypatch.setattr(dice_cross_entropy, "_SLAB_VALUES", 2**12)
     torch.manual_seed(0)
     activation = options.get("activation", "softmax")
     logits = torch.randn(2, 9, 4, 43, 8).bfloat16().requires_grad_()
     target = torch.randint(9, (2, 1, 4, 43, 8)) if activation == "softmax" else torch.randint(2, logits.shape)
-    target[:, :, 0] = losses.IGNORED
+    target[:, :, 0] = IGNORED
     target, results = target.float(), []
     for in_slabs in (True, False):
-        criterion = losses.Criterion(losses.DiceCrossEntropy(**options, in_slabs=in_slabs), activation, True, False)
+        criterion = Criterion(medtrain.DiceCrossEntropy(**options, in_slabs=in_slabs), activation, True, False)
         with Footprint([logits, target]) as footprint:
             before, loss = footprint.live, criterion(logits, target)
             results.append((loss, *torch.autograd.grad(loss, logits), footprint.peak - before))

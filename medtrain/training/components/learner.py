@@ -12,7 +12,8 @@ from medtrain.errors import UserError
 from medtrain.nn.freezing import freeze
 from medtrain.nn.heads import keep_heads_small
 from medtrain.nn.layout import is_channels_last
-from medtrain.nn.losses import Criterion, DiceCrossEntropy, needs_whole_batch
+from medtrain.nn.losses.criterion import Criterion, needs_whole_batch
+from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
 from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.objectives import Consistency, Supervised
 from medtrain.nn.precision import autocast_dtype, convolve_small_maps_safely

@@ -14,7 +14,9 @@ from torch import nn
 from medtrain import console
 from medtrain.config.components import locate, parameters_of, parts_of
 from medtrain.config.schema import Component
-from medtrain.nn.losses import IGNORED, Criterion, DiceCrossEntropy, is_plain_cross_entropy
+from medtrain.nn.losses.criterion import Criterion, is_plain_cross_entropy
+from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
+from medtrain.nn.losses.targets import IGNORED
 from medtrain.planning.plan import Plan
 from medtrain.training.components.objections import refuse
 

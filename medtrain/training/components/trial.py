@@ -22,15 +22,16 @@ from medtrain.errors import UserError
 from medtrain.handlers.metrics import STAGES, build_metrics, channels_of
 from medtrain.memory import advising_on_memory
 from medtrain.nn.heads import main_head
-from medtrain.nn.losses import Criterion, DiceCrossEntropy
+from medtrain.nn.losses.criterion import Criterion
+from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
+from medtrain.nn.losses.targets import Targets
 from medtrain.nn.network import check_fit
 from medtrain.nn.objectives import Consistency, Supervised
 from medtrain.nn.precision import naming_inexact_operations
 from medtrain.nn.schedules import Schedule
-from medtrain.nn.targets import Targets
 from medtrain.patches.sampling import PatchSampler
-from medtrain.planning.limits import way_to_smaller_steps
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.limits import way_to_smaller_steps
 from medtrain.training.components import losses
 from medtrain.training.components.learner import build_criterion, build_learner
 from medtrain.training.components.objections import refuse

@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
-from medtrain.nn.losses import IGNORED
 from medtrain.planning.plan import Plan
+
+IGNORED = -1
+"""The value of an ignored voxel in a target."""
 
 _ALL = slice(None)
 

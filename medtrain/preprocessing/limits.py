@@ -12,8 +12,8 @@ from medtrain.datasets.dataset import CaseStats
 from medtrain.errors import UserError
 from medtrain.imaging.resampling import Shape, resampled_shape
 from medtrain.memory import gigabytes
-from medtrain.planning.grid_mapping import FLOAT_BYTES
 from medtrain.planning.plan import Plan
+from medtrain.preprocessing.grid_mapping import FLOAT_BYTES
 from medtrain.text import by, counted
 
 LARGE_CASE_VOXELS = 2**27

@@ -10,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from medtrain.planning.grid_mapping import GridMapping
 from medtrain.planning.nnunet import inside_nonzero
 from medtrain.planning.plan import Normalization, Plan
+from medtrain.preprocessing.grid_mapping import GridMapping
 
 
 def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tuple[np.ndarray, GridMapping]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from medtrain.imaging.resampling import resize, resize_classes
 from medtrain.inference.segmenter import Segmenter
 from medtrain.planning.plan import Normalization
-from medtrain.planning.preprocess import normalize, preprocess
+from medtrain.preprocessing.preprocess import normalize, preprocess
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 shapes = st.tuples(*[st.integers(1, 24)] * 3)

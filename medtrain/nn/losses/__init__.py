@@ -1,0 +1,1 @@
+"""The default loss, the targets that losses take, and what makes any loss right for unlabelled voxels."""
