@@ -22,8 +22,9 @@ from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, writing
 from medtrain.runs.weights import checksum, snapshot, write_tensors
 from medtrain.scoring.lesions import LesionRule
-from medtrain.scoring.summary import print_summary, summarize
+from medtrain.scoring.summary import never_found, print_summary, summarize
 from medtrain.scoring.table import write_cases, write_lesions
+from medtrain.text import some
 
 
 @dataclass(kw_only=True, eq=False)
@@ -129,6 +130,12 @@ class Results:
         summary, run = self.summary, self.run
         console.say(f"\nScores of the final weights (validation cases: {summary['cases']})", style="bold")
         print_summary(summary)
+        if missed := never_found(summary):
+            console.say(
+                f"The network found {some(missed)} in none of the validation cases, so expect the same on new scans. "
+                "Train for longer with a higher trainer.max_steps, or in a new run with a larger trainer.budget.",
+                style="yellow",
+            )
         if seen := summary.get("cases_also_trained_on"):
             console.warn(f"The network has trained on {seen} of these cases, so the scores are no test.")
         for name, value in summary["metrics"].items():

@@ -72,6 +72,13 @@ def percentile_interval(resampled: np.ndarray, scored_subjects: int) -> list[flo
     return np.nanpercentile(resampled, [2.5, 97.5]).tolist() if scored_subjects > 1 else None
 
 
+def never_found(summary: dict[str, Any]) -> list[str]:
+    """The labels that were missed in every case that has them."""
+    return [
+        label for label, counts in summary["outcomes"].items() if counts[Outcome.MISSED] and not counts[Outcome.FOUND]
+    ]
+
+
 def print_summary(summary: dict[str, Any]) -> None:
     """Print what `summarize` returned: a row per label, then the mean."""
     shown = (Outcome.MISSED, Outcome.FALSE_POSITIVE, Outcome.ABSENT)
