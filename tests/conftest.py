@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,11 @@ import pytest
 # As the command line sets them, but jobs here are forked after torch has read them.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
+def pytest_collection_finish():
+    """The test modules have imported torch and MONAI by now, whose objects would slow every garbage collection."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

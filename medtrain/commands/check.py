@@ -3,6 +3,7 @@
 import argparse
 
 from medtrain import console
+from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_config_arguments, config_to_run
 from medtrain.text import counted
 
@@ -13,16 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if config := config_to_run(arguments):
-        import torch
+        with loading_libraries():
+            import torch
 
-        from medtrain.datasets.describe import describe_dataset
-        from medtrain.distributed.launch import device_type, ranks_to_spawn
-        from medtrain.distributed.placement import usable_cores
-        from medtrain.planning.describe import describe_plan
-        from medtrain.planning.planner import hardware_of
-        from medtrain.preprocessing.limits import require_cases_fit
-        from medtrain.training.experiment import open_dataset
-        from medtrain.training.sizing import fitted_plan
+            from medtrain.datasets.describe import describe_dataset
+            from medtrain.distributed.launch import device_type, ranks_to_spawn
+            from medtrain.distributed.placement import usable_cores
+            from medtrain.planning.describe import describe_plan
+            from medtrain.planning.planner import hardware_of
+            from medtrain.preprocessing.limits import require_cases_fit
+            from medtrain.training.experiment import open_dataset
+            from medtrain.training.sizing import fitted_plan
 
         dataset = open_dataset(config.data, usable_cores())
         describe_dataset(dataset)

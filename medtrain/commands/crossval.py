@@ -2,6 +2,7 @@
 
 import argparse
 
+from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_config_arguments, config_to_run
 
 
@@ -15,8 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if config := config_to_run(arguments):
-        from medtrain.study.crossval import cross_validate
-        from medtrain.training.experiment import using_cache
+        with loading_libraries():
+            from medtrain.study.crossval import cross_validate
+            from medtrain.training.experiment import using_cache
 
         with using_cache(config.data):
             cross_validate(config)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from medtrain import console
+from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_reading_arguments
 from medtrain.config.schema import ValidationConfig
 
@@ -49,8 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from medtrain.scoring.evaluate import evaluate
-    from medtrain.scoring.summary import print_summary
+    with loading_libraries():
+        from medtrain.scoring.evaluate import evaluate
+        from medtrain.scoring.summary import print_summary
 
     summary = evaluate(
         arguments.predictions,

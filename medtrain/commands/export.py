@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from medtrain.commands.imports import loading_libraries
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a cross-validation folder")
@@ -19,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from medtrain.export.exporting import export
+    with loading_libraries():
+        from medtrain.export.exporting import export
 
     export(**vars(arguments))
     return 0

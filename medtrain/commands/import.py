@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from medtrain.commands.imports import loading_libraries
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="holds plans.json, dataset.json and fold_N")
@@ -19,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from medtrain.importing.importing import import_nnunet
+    with loading_libraries():
+        from medtrain.importing.importing import import_nnunet
 
     import_nnunet(**vars(arguments))
     return 0

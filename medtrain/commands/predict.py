@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_reading_arguments
 from medtrain.config.schema import LaunchConfig
 from medtrain.errors import UserError
@@ -57,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from medtrain.inference.predict import predict
+    with loading_libraries():
+        from medtrain.inference.predict import predict
 
     settings = [word for word in arguments.inputs if re.match(r"data\.[^/=]+=", word) and not os.path.lexists(word)]
     inputs = [word for word in arguments.inputs if word not in settings]

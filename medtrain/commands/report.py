@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from medtrain import console
+from medtrain.commands.imports import loading_libraries
 from medtrain.errors import UserError
 
 
@@ -32,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     if data_root is not None and not os.path.lexists(data_root):
         raise UserError(f"There is no --data-root {data_root}. Give the dataset's folder or manifest.")
 
-    from medtrain.report.page import write_report
+    with loading_libraries():
+        from medtrain.report.page import write_report
 
     write_report(
         arguments.runs, out, images=not arguments.no_images, data_root=data_root, trust_code=arguments.trust_code

@@ -2,6 +2,7 @@
 
 import argparse
 
+from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_config_arguments, config_to_run
 
 
@@ -14,14 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.multirun:
-        from medtrain.study.sweep import first_job_as_yaml, sweep
+        with loading_libraries():
+            from medtrain.study.sweep import first_job_as_yaml, sweep
 
         if arguments.cfg:
             print(first_job_as_yaml(arguments.overrides), end="")
         else:
             sweep(arguments.overrides)
     elif config := config_to_run(arguments):
-        from medtrain.training.run import launch_training
+        with loading_libraries():
+            from medtrain.training.run import launch_training
 
         launch_training(config, fresh_process=True)
     return 0

@@ -1,6 +1,5 @@
 """One way in for every launcher: a task gets a `World`, and runs under a watchdog."""
 
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -39,9 +38,6 @@ def launch(task: Callable[[World], T], settings: LaunchConfig, fresh_process: bo
     `task` must be picklable. `fresh_process` promises that this process is medtrain's own and that torch has computed
     nothing in it, so that ranks on the CPU may be forked, which spares each of them the import of torch and MONAI.
     """
-    if fresh_process:
-        # The libraries' objects last as long as the process. Searching them for garbage would add seconds to its exit.
-        gc.freeze()
     for name, value in _TORCH_SETTINGS.items():
         os.environ.setdefault(name, value)
     on_gpu = device_type(settings) == "cuda"
