@@ -370,3 +370,26 @@ class SlowOnOneGpu:
         if rank() == 1:
             torch.cuda._sleep(600_000_000)  # In cycles.
         return loss(network(image), target)
+
+
+def _signal_once(marker):
+    if not Path(marker).exists():
+        Path(marker).touch()
+        signal.raise_signal(signal.SIGTERM)
+
+
+def fails_when_interrupted(in_channels, out_channels, marker):
+    """Like a library that a signal catches in the middle of a change, so that its clean-up fails."""
+    half_built = None
+    try:
+        _signal_once(marker)
+        half_built = nn.Conv3d(in_channels, out_channels, 1)
+    finally:
+        half_built.train()
+    return half_built
+
+
+def carries_on_when_interrupted(in_channels, out_channels, marker):
+    with suppress(BaseException):
+        _signal_once(marker)
+    return nn.Conv3d(in_channels, out_channels, 1)

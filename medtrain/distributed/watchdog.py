@@ -36,10 +36,6 @@ class _Signalled(BaseException):
     call a sound checkpoint damaged.
     """
 
-    def as_error(self) -> Interrupted:
-        (number,) = self.args
-        return Interrupted(f"Stopped by {signal_name(number)}.", number)
-
 
 class Watchdog:
     """Two threads beside the main one.
@@ -56,6 +52,7 @@ class Watchdog:
         self._signals = SignalListener(self._interrupt_main_thread)
         self._saves_on_signal = False
         self._signal_elsewhere = 0
+        self._signal_raised = 0
         self._statuses: dict[int, Status] = {}
         self._heard_at: dict[int, float] = {}
         self._curious = False
@@ -82,8 +79,8 @@ class Watchdog:
         self._judge.join()
         faulthandler.cancel_dump_traceback_later()
         self._signals.__exit__()
-        if isinstance(error, _Signalled):
-            raise error.as_error() from None
+        if error is not None:
+            self._raise_if_signalled(error)
 
     @property
     def stop_signal(self) -> int:
@@ -93,10 +90,22 @@ class Watchdog:
     def save_on_signal(self) -> None:
         """From here on there is work to save, so a signal is left to the next vote."""
         self._saves_on_signal = True
+        if self._signal_raised:
+            # Some code has caught the first one and gone on, so what was built since then may be unsound.
+            raise _Signalled
 
     def _interrupt_main_thread(self, number: int) -> None:
         if not self._saves_on_signal and self._place.size == 1:
-            raise _Signalled(number)
+            self._signal_raised = number
+            raise _Signalled
+
+    def _raise_if_signalled(self, error: BaseException) -> None:
+        """`_Signalled` can strike a library halfway through a change, whose clean-up then raises an error of its own.
+
+        So whatever error follows it, the cause is the signal.
+        """
+        if self._signal_raised and not isinstance(error, Interrupted):
+            raise Interrupted(f"Stopped by {signal_name(self._signal_raised)}.", self._signal_raised) from None
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -104,8 +113,9 @@ class Watchdog:
         try:
             try:
                 yield
-            except _Signalled as signalled:
-                raise signalled.as_error() from None
+            except BaseException as error:
+                self._raise_if_signalled(error)
+                raise
         except BaseException as error:
             # The judge does the work, because a signal handler can raise in this thread at any moment, as
             # torch's does for a dead loader worker.

@@ -70,6 +70,13 @@ def test_a_signal_from_outside_and_a_second_job_on_the_folder(jobs, send):
     assert read_checkpoint(job.run / "checkpoints" / f"step-{step:08d}.pt")["step"] == step
 
 
+@pytest.mark.parametrize("network", ["fails_when_interrupted", "carries_on_when_interrupted"])
+def test_a_signal_at_start_up_stops_the_run_whatever_the_interrupted_code_does(jobs, network):
+    job = jobs.train("run", *component("model", network, marker=jobs.folder / "struck")).wait(143)
+    assert not list(job.run.glob("checkpoints/*"))
+    assert job.output.endswith("medtrain: Stopped by SIGTERM.\n")
+
+
 def test_torchrun_restarts_resume_without_being_told_the_folder(jobs, straight):
     job = struck(jobs, "SIGKILL", "run.dir=null", step=13, launcher="torchrun", torchrun=["--max-restarts=1"]).wait()
     (run,) = (jobs.folder / "runs").iterdir()
