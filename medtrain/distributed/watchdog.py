@@ -90,8 +90,11 @@ class Watchdog:
     def save_on_signal(self) -> None:
         """From here on there is work to save, so a signal is left to the next vote."""
         self._saves_on_signal = True
+        self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        """Raise a signal again if some code has caught it and gone on: what was built since then may be unsound."""
         if self._signal_raised:
-            # Some code has caught the first one and gone on, so what was built since then may be unsound.
             raise _Signalled
 
     def _interrupt_main_thread(self, number: int) -> None:

@@ -119,8 +119,11 @@ def _predict_on_rank(job: _Job, world: World) -> None:
     together = predictor(Sharing(world))
     turns = [(alone, case) for case in cases[world.rank : dealt : world.size]]
     turns += [(together, case) for case in cases[dealt:]]
+    outcomes = []
     with numerics(exact=False, device=world.device):
-        outcomes = [each.predict(case) for each, case in console.track(turns, "Predicting", len(turns))]
+        for each, case in console.track(turns, "Predicting", len(turns)):
+            world.watchdog.stop_if_signalled()
+            outcomes.append(each.predict(case))
     outcomes += [alone.review(case) for case in unreviewed[world.rank :: world.size]]
     # Rank 0 writes the shared cases, so its word on them counts.
     by_case: dict[str, Outcome] = {}

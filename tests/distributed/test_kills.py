@@ -3,6 +3,8 @@
 import os
 import signal
 
+import nibabel
+import numpy as np
 import pytest
 from chaos import MOMENTS, run_chaos
 from jobs import assert_same_bits, component, history, summary
@@ -75,6 +77,20 @@ def test_a_signal_at_start_up_stops_the_run_whatever_the_interrupted_code_does(j
     job = jobs.train("run", *component("model", network, marker=jobs.folder / "struck")).wait(143)
     assert not list(job.run.glob("checkpoints/*"))
     assert job.output.endswith("medtrain: Stopped by SIGTERM.\n")
+
+
+def test_a_signal_stops_a_prediction_even_if_the_interrupted_code_carries_on(jobs):
+    marker, masks = jobs.folder / "struck", jobs.folder / "masks"
+    marker.touch()
+    network = component("model", "carries_on_when_interrupted", marker=marker)
+    run = jobs.train("run", *network, "trainer.max_steps=1").wait().run
+    marker.unlink()
+    scan = jobs.folder / "scan.nii.gz"
+    nibabel.Nifti1Image(np.ones((16, 16, 16, 2), np.float32), np.eye(4)).to_filename(scan)
+
+    job = jobs.start("predict", run, scan, "--out", masks, "--trust-code", "--device=cpu").wait(143)
+    assert job.output.endswith("medtrain: Stopped by SIGTERM.\n")
+    assert not list(masks.glob("*.nii.gz"))
 
 
 def test_torchrun_restarts_resume_without_being_told_the_folder(jobs, straight):
