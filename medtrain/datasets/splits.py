@@ -9,7 +9,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Split
 from medtrain.datasets.findings import Findings
 from medtrain.datasets.records import by_field, clean, pick
-from medtrain.datasets.subjects import CaseNames
+from medtrain.datasets.subjects import CaseNames, subjects_by_look
 from medtrain.errors import UserError, suggest
 from medtrain.files import read_json, write_json
 from medtrain.imaging.filenames import name_key
@@ -38,6 +38,7 @@ def choose_splits(
         splits, origin = _manifest_folds(cases, findings), "the manifest"
     else:
         splits, origin = _folds_by_subject(cases, config.folds, findings), "the split by subject"
+        findings.warnings += _doubts_about_own_split(cases, config.root)
 
     findings.faults += [
         f"Fold {fold} of {origin} has no cases to train on. Move some out of its validation cases."
@@ -153,6 +154,19 @@ def _folds_by_subject(cases: Mapping[str, Case], folds: int, findings: Findings)
     for key in sorted(groups, key=lambda key: (-len(groups[key]), _hashed(key))):
         min(held_out, key=len).extend(groups[key])
     return _holding_out(held_out, cases)
+
+
+def _doubts_about_own_split(cases: Mapping[str, Case], root: str | None) -> list[str]:
+    """Warnings only, since a guess must not decide a split."""
+    warnings = []
+    if root is not None and (unused := Path(root) / "splits_final.json").is_file():
+        warnings.append(f"{unused} is not used: medtrain makes its own folds. To use it, set data.split to that path.")
+    if alike := subjects_by_look(cases.values()):
+        warnings.append(
+            f"The names suggest several scans of {counted(len(alike), 'subject')}, such as {some(alike[0], 3)}. Each "
+            "scan counts as a subject of its own, so the score may be too high. Say whose each is with data.subjects."
+        )
+    return warnings
 
 
 def _hashed(text: str) -> bytes:

@@ -16,6 +16,8 @@ from medtrain.text import counted, some
 
 _SUBJECT_IN_NAME = re.compile(r"(?<![^\W_])(sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
 """BIDS names, and those of BraTS from 2023 on, which end in the number of a visit."""
+_NUMBERED_PREFIX = re.compile(r"\D*\d+(?=[\W_])")
+"""`patient012` in `patient012_frame01`."""
 
 
 class CaseNames:
@@ -79,6 +81,18 @@ def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dic
         # A patient goes by the name of their first case, so that the ID is in no message and no file.
         subjects |= {name: names[0] for names in patients.values() for name in names}
     return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
+
+
+def subjects_by_look(cases: Iterable[Case]) -> list[list[str]]:
+    """Groups of cases that have no subject, and whose names begin alike up to the end of their first number."""
+    groups: dict[str, list[str]] = {}
+    for case in cases:
+        if case.subject is None and (prefix := _NUMBERED_PREFIX.match(case.name)):
+            groups.setdefault(name_key(prefix[0]), []).append(case.name)
+    # A few large groups are sites or years, as in `site1_017`.
+    if any(len(names) >= len(groups) for names in groups.values()):
+        return []
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def _patient_of(case: Case) -> str | None:

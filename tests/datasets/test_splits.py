@@ -57,6 +57,28 @@ def test_a_single_case_or_subject_is_split_with_a_warning():
     assert len(splits) == 2 and "1 subject on both sides of the split (only)" in leaks(splits, cases, [])[0]
 
 
+@pytest.mark.parametrize("pattern", ["patient{:03}_frame{:02}", "MS-{}-visit{}", "{} {}"])
+def test_names_that_look_like_repeated_scans_draw_a_warning_until_subjects_are_given(pattern):
+    subject_of = {pattern.format(patient, scan): str(patient) for patient in range(1, 12) for scan in (1, 2)}
+    (warning,) = split_up(cases_of(subject_of))[1].warnings
+    assert f"several scans of 11 subjects, such as {pattern.format(1, 1)}" in warning
+    assert split_up(cases_of(subject_of, subject=subject_of.get))[1].warnings == []
+
+
+@pytest.mark.parametrize("pattern", ["site{}_{:03}", "BraTS2{}_Training_{}", "case_{}{:02}", "scan{}{:02}_T1"])
+def test_names_of_sites_years_and_single_scans_draw_none(pattern):
+    names = [pattern.format(site, number) for site in range(3) for number in range(8)]
+    assert split_up(cases_of(names))[1].warnings == []
+
+
+def test_a_split_file_that_lies_unused_in_the_dataset_is_named(tmp_path):
+    cases, path = cases_of("abcde"), tmp_path / "splits_final.json"
+    write_splits(path, [Split(tuple("abcd"), ("e",))])
+    (warning,) = split_up(cases, root=str(tmp_path))[1].warnings
+    assert warning.startswith(f"{path} is not used") and "data.split" in warning
+    assert split_up(cases, root=str(tmp_path), split=str(path))[1].warnings == []
+
+
 def test_manifest_folds_from_one_and_cases_that_always_train():
     splits, findings = split_up(cases_of("abc", fold={"a": 1, "b": 2, "c": -1}.get))
     assert splits == (Split(("b", "c"), ("a",)), Split(("a", "c"), ("b",)))
