@@ -12,7 +12,7 @@ from medtrain.errors import UserError, suggest
 
 _REMEMBERED = ("images", "masks", "series", "aliases", "mask_order", "undrawn", "resample", "affine")
 """Not the labels, which a run's plan has in full."""
-DESCRIBING = (*_REMEMBERED, "labels", "ignore_label")
+DESCRIBING = (*_REMEMBERED, "labels", "ignore_label", "accept")
 
 
 def data_description(

@@ -101,6 +101,9 @@ class DataConfig:
     affine: str | None = setting(
         None, "The transform to trust in files whose two disagree.", choices=("qform", "sform")
     )
+    accept: list[str] | None = setting(
+        None, "Codes of findings to go on despite, although they would stop the run. This is recorded.", free=True
+    )
     max_voxels: int = setting(2**31, "Refuse a file whose header claims more voxels.", least=1, free=True)
     cache_dir: str | None = setting(
         None,

@@ -10,6 +10,7 @@ from typing import Any
 
 from medtrain.config.schema import Config
 from medtrain.errors import UserError, suggest
+from medtrain.findings import accepted_codes
 
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -83,6 +84,7 @@ def tidy(key: str, value: Any) -> Any:
 
 
 def check_limits(config: Config) -> None:
+    accepted_codes(config.data.accept)
     for key, entry in SETTINGS.items():
         value, rules = value_of(config, key), entry.metadata
         if value is None or (key, value) == ("data.fold", "all"):

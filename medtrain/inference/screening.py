@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from medtrain.findings import Code, Finding, Findings
 from medtrain.imaging.content import content_box
+from medtrain.imaging.volumes import Volume
 from medtrain.planning.plan import Normalization, Plan
 from medtrain.screening.comparison import content_oddities, geometry_oddities, intensity_oddities, structure_oddities
 from medtrain.screening.measures import Intensities, ScanMeasures, StructureMeasures, neighbour_correlation
@@ -28,6 +30,16 @@ class Screen:
         alike = [plan for plan in plans if list(plan.labels.structures) == list(plans[0].labels.structures)]
         profiles = [plan.profile for plan in alike if plan.profile]
         self._profile = merged(profiles) if profiles else None
+
+    def scan_findings(self, scan: Volume) -> list[Finding]:
+        """What reading the scan has shown, and how it is unlike the training cases."""
+        found = Findings()
+        found.extend(scan.notes)
+        texts = self.scan_warnings(scan.voxels, scan.grid.spacing)
+        return [*found, *(Finding(Code.ODD_INTENSITIES, text) for text in texts)]
+
+    def mask_findings(self, structures: Sequence[StructureMeasures]) -> list[Finding]:
+        return [Finding(Code.ODD_MASK, text) for text in self.mask_warnings(structures)]
 
     def scan_warnings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[str]:
         """For C×X×Y×Z voxels as they were read."""

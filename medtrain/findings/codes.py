@@ -1,0 +1,109 @@
+"""Each kind of finding, with its outcome and its meaning. `docs/findings.md` is checked against this table.
+
+A code is stored in `findings.json` and typed after `--accept`, so it is never renamed.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, StrEnum, unique
+
+from medtrain.errors import UserError, suggest
+
+
+class Outcome(StrEnum):
+    FAULT = "refused"
+    REFUSED = "refused unless accepted"
+    WARNED = "warned of"
+    PUT_RIGHT = "put right"
+
+
+FAULT, REFUSED, WARNED, PUT_RIGHT = Outcome
+
+
+@unique
+class Code(Enum):
+    def __init__(self, outcome: Outcome, meaning: str) -> None:
+        self.outcome, self.meaning = outcome, meaning
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    # Files and layouts
+    BAD_INPUT = FAULT, "A file or a setting is missing, damaged or at odds with another."
+    FILES_LEFT_OUT = WARNED, "Files, folders or series in the data are not used."
+    COLUMN_UNUSED = WARNED, "A manifest has a column of files that is not used."
+    CHANNEL_NAMES = FAULT, "A manifest's channel columns do not match the channels' names."
+    FILE_DOUBT = WARNED, "A file leaves something open, and the usual reading is taken."
+    FILE_REPAIRED = PUT_RIGHT, "A file has a flaw with one sensible reading, such as NaN voxels."
+    NO_ORIENTATION = WARNED, "A file does not say how the patient lies."
+    NO_SPACING = WARNED, "A file gives no voxel size."
+    PARTLY_COVERED = WARNED, "A resampled channel or mask covers only a part of the scan."
+
+    # Scans
+    MASK_AS_SCAN = REFUSED, "A channel holds a mask and not a scan."
+    BLANK_CHANNEL = REFUSED, "A channel has one value everywhere."
+    COPIED_CHANNEL = REFUSED, "A channel is a copy of another."
+    SWAPPED_CHANNELS = REFUSED, "Two channels each look like the other."
+    NOT_HOUNSFIELD = REFUSED, "A CT is not in Hounsfield units."
+    SPACING_UNIT = REFUSED, "The spacing in a header is in the wrong unit."
+    SIDES_UNKNOWN = REFUSED, "The labels tell left from right, and a scan has no orientation."
+    ODD_SPACING = WARNED, "A scan's voxels and field of view are both unlike those of the other cases."
+    ODD_FIELD_OF_VIEW = WARNED, "A scan shows much more or less than the other cases."
+    COARSE_SCAN = WARNED, "A scan's voxels are much coarser than those of the other cases."
+    ODD_INTENSITIES = WARNED, "A scan's intensities are unlike those of the other cases."
+    NOISE = WARNED, "A scan looks like noise."
+
+    # Labels and masks
+    SCAN_AS_MASK = REFUSED, "A label file holds a scan and not a mask."
+    MIXED_LABEL_VALUES = REFUSED, "One structure has the value 1 in some masks and 255 in others."
+    REGION_ORDER = PUT_RIGHT, "Regions are declared in an order that would paint one out."
+    MASKS_OVERLAP = PUT_RIGHT, "Masks overlap, so the labels are regions."
+    ODD_LABEL_VALUES = WARNED, "Two label values never meet, and may mean one structure."
+    SWAPPED_LABELS = WARNED, "Two structures each have the other's usual place and size."
+    ODD_MASK = WARNED, "A mask lacks a usual structure, or has one of an unusual size or in many parts."
+    EMPTY_LABEL = WARNED, "A label file has no labelled voxel."
+    UNTRAINED_LABEL = WARNED, "No training case has a declared structure."
+    UNPAINTABLE_VALUE = WARNED, "Predicted masks cannot show a label value where regions overlap."
+    STRUCTURE_UNUSED = WARNED, "A drawn structure belongs to no label."
+
+    # Splits and scores
+    DUPLICATE_SCANS = WARNED, "Several cases have the same voxels."
+    SUBJECTS_GROUPED = PUT_RIGHT, "Scans whose names or voxels show one subject are kept in one fold."
+    SUBJECT_UNKNOWN = WARNED, "A case has no subject, so it counts as its own."
+    SPLIT_NOTE = WARNED, "The split leaves out cases, or is not the one that might be expected."
+    LEAKED_CASE = PUT_RIGHT, "A case or its subject trained the model, so it is left out of the means."
+    MACHINE_LABEL = REFUSED, "A reference or a training label is a machine's unapproved output."
+    LABELS_UNMATCHED = FAULT, "Nothing says which number in a mask is which structure."
+    NOT_SCORED = WARNED, "Cases are left out of the scores."
+
+    # Models and predictions
+    MISSING_FOLD = REFUSED, "An ensemble or an export lacks a fold of its cross-validation."
+    FROZEN_UNTRAINED = REFUSED, "A frozen layer has never been trained."
+    WEIGHTS_UNMATCHED = WARNED, "The weights that a run starts from fit it only in part, or come with no plan."
+    MODEL_ORIENTATION = REFUSED, "An imported model's orientation is unknown, or differs from the scan's."
+    IMPORT_DOUBT = WARNED, "An imported model may have a part that was not imported."
+    WOULD_OVERWRITE = FAULT, "A result would replace a file that medtrain cannot make again."
+    CASE_FAILED = FAULT, "A scan could not be predicted."
+    PARTS_REMOVED = PUT_RIGHT, "Post-processing removed stray parts of an organ."
+    NOT_REVIEWED = WARNED, "A mask was kept, and could not be measured."
+    NO_EFFECT = WARNED, "An option or a part changes nothing, or less than it seems to."
+
+    # Training
+    COMPONENT_DOUBT = WARNED, "A loss, transform, schedule or handler may not do what was meant."
+    SLOW_PATH = WARNED, "Training takes a slower path than it could."
+    STEP_SKIPPED = WARNED, "A step that was not finite was skipped."
+    RESUME_DOUBT = WARNED, "A run resumes from an older checkpoint, or with other libraries or handlers."
+    OUTPUT_INCOMPLETE = WARNED, "A tracker or a report lacks something."
+
+
+def accepted_codes(names: Iterable[str] | None) -> frozenset[Code]:
+    """The codes that a user has named in `data.accept` or after `--accept`."""
+    acceptable = [str(code) for code in Code if code.outcome is REFUSED]
+    codes = set()
+    for name in names or ():
+        code = Code.__members__.get(name.strip().upper().replace("-", "_"))
+        if code is None:
+            raise UserError(f"'{name}' is not the code of a finding. {suggest(name.lower(), acceptable)}")
+        if code.outcome is FAULT:
+            raise UserError(f"'{code}' cannot be accepted, because the work cannot go on with it. Mend its cause.")
+        codes.add(code)
+    return frozenset(codes)

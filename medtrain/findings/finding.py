@@ -1,0 +1,122 @@
+"""A finding, and their collection in one pass, so that nobody has to fix a dataset one run at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from medtrain.errors import UserError
+from medtrain.findings.codes import Code, Outcome, accepted_codes
+from medtrain.text import counted
+
+_SEVERITIES = {Outcome.FAULT: "error", Outcome.REFUSED: "error", Outcome.WARNED: "warning", Outcome.PUT_RIGHT: "info"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: Code
+    message: str
+    """What was seen, with the evidence, in whole sentences."""
+    remedy: str = ""
+    case: str | None = None
+    accepted: bool = False
+    """Whether it would stop the work, and the user has said to go on."""
+
+    @property
+    def severity(self) -> str:
+        return "accepted" if self.accepted else _SEVERITIES[self.code.outcome]
+
+    @property
+    def stops(self) -> bool:
+        return self.severity == "error"
+
+    @property
+    def text(self) -> str:
+        """Without the case, for a place that shows it already."""
+        return f"{self.message} {self.remedy}".strip()
+
+    def __str__(self) -> str:
+        names_case = self.case is None or self.case in self.message
+        return self.text if names_case else f"Case {self.case}: {self.text}"
+
+
+class Refused(UserError):
+    """Findings have stopped the work. It carries all that were made, so that they can be stored."""
+
+    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = tuple(findings)
+
+
+class Findings:
+    """Each finding once, in the order in which they were made. Those with a code in `accept` stop nothing."""
+
+    def __init__(self, accept: Iterable[str] | None = None) -> None:
+        self._accept = accepted_codes(accept)
+        self._made: dict[Finding, None] = {}
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self._made)
+
+    def add(self, code: Code, message: str, remedy: str = "", case: str | None = None) -> None:
+        self.extend([Finding(code, message, remedy, case)])
+
+    def fault(self, message: str, case: str | None = None) -> None:
+        """For input that the work cannot go on with. The message names the cause and the fix."""
+        self.add(Code.BAD_INPUT, message, case=case)
+
+    def extend(self, findings: Iterable[Finding], case: str | None = None) -> None:
+        """`case` is given to those that have none."""
+        for finding in findings:
+            if isinstance(finding, str):  # TRANSITIONAL
+                finding = Finding(Code.FILE_DOUBT, finding)
+            accepted = finding.accepted or (finding.code in self._accept and finding.code.outcome is Outcome.REFUSED)
+            self._made[replace(finding, case=finding.case or case, accepted=accepted)] = None
+
+    @contextmanager
+    def collecting(self, case: str | None = None) -> Iterator[None]:
+        """Record a `UserError` as a finding, and go on after the block."""
+        try:
+            yield
+        except Refused as error:
+            self.extend(error.findings, case)
+        except UserError as error:
+            self.fault(str(error), case)
+
+    @property
+    def refusals(self) -> list[Finding]:
+        return [finding for finding in self if finding.stops]
+
+    def raise_refusals(self, source: object = None, accept_by: str = "data.accept=[{}]") -> None:
+        """Raise `Refused` if any finding stops the work. `accept_by` is how this command takes codes."""
+        refusals = list(dict.fromkeys(map(str, self.refusals)))
+        if not refusals:
+            return
+        lines = refusals
+        if source is not None:
+            lines = [f"Found {counted(len(refusals), 'fault')} in {source}:", *(f"  - {each}" for each in refusals)]
+            lines += [f"Warning: {each}" for each in self if each.severity == "warning"]
+        if codes := sorted({str(each.code) for each in self if each.code.outcome is Outcome.REFUSED}):
+            lines.append(f"If this is as you mean it, go on with {accept_by.format(','.join(codes))}.")
+        raise Refused("\n".join(lines), self)
+
+    # TRANSITIONAL: the former lists of strings, until their last user is gone.
+    raise_faults = raise_refusals
+    faults = property(lambda self: _Strings(self, Code.BAD_INPUT, True), lambda self, _: None)
+    warnings = property(lambda self: _Strings(self, Code.FILE_DOUBT, False), lambda self, _: None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Findings) and list(self) == list(other)
+
+
+class _Strings(list):  # TRANSITIONAL
+    def __init__(self, owner: Findings, code: Code, stops: bool) -> None:
+        super().__init__(str(each) for each in owner if each.stops == stops)
+        self._owner, self._code = owner, code
+
+    def append(self, text: object) -> None:
+        self._owner.extend([text if isinstance(text, Finding) else Finding(self._code, str(text))])
+
+    def __iadd__(self, texts: Iterable[object]) -> "_Strings":  # type: ignore[misc]
+        for text in texts:
+            self.append(text)
+        return self
