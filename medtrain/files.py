@@ -13,8 +13,8 @@ import socket
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,6 +50,34 @@ def atomic_write(path: Path, replace: bool = True) -> Iterator[IO[bytes]]:
         with suppress(OSError):  # It is gone already, or is left to `clear_abandoned`.
             partial.unlink()
     _sync_folder(path.parent)
+
+
+@contextmanager
+def atomic_writes(
+    paths: Sequence[Path], stale: Sequence[Path] = (), guard: AbstractContextManager[object] | None = None
+) -> Iterator[list[IO[bytes]]]:
+    """Open files that belong together. They take their places once all are complete, and the `stale` ones go.
+
+    A kill can leave the later ones missing, but never an old one beside a new one. So the first should be the one that
+    cannot be made again, and the last the one that says that the work is done. `guard` is entered for the exchange.
+    """
+    with ExitStack() as stack:
+        opened = []
+        for path in paths:
+            partial, stream = _locked_partial(path)
+            stack.callback(partial.unlink, missing_ok=True)
+            opened.append((partial, stack.enter_context(stream)))
+        yield [stream for _, stream in opened]
+        for _, stream in opened:
+            stream.flush()
+            os.fsync(stream.fileno())
+        with guard or nullcontext():
+            for path in (*reversed(paths[1:]), *stale):
+                path.unlink(missing_ok=True)
+            for path, (partial, _) in zip(paths, opened, strict=True):
+                partial.replace(path)
+    for folder in {path.parent for path in paths}:
+        _sync_folder(folder)
 
 
 def _locked_partial(path: Path) -> tuple[Path, IO[bytes]]:
@@ -170,12 +198,28 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as stream:
-        stream.write(text.encode("utf-8", errors="backslashreplace"))
+        stream.write(_encoded(text))
+
+
+def write_together(texts: Mapping[Path, str], stale: Sequence[Path] = ()) -> None:
+    """Write text files as `atomic_writes` does, in their order."""
+    with atomic_writes(list(texts), stale) as streams:
+        for stream, text in zip(streams, texts.values(), strict=True):
+            stream.write(_encoded(text))
+
+
+def _encoded(text: str) -> bytes:
+    """A file's name may hold bytes that are no UTF-8."""
+    return text.encode("utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write strict JSON: a value that is undefined must be `None`, not NaN."""
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(content))
+
+
+def json_text(content: Any) -> str:
+    """Strict JSON: a value that is undefined must be `None`, not NaN."""
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
