@@ -1,7 +1,7 @@
 """Structures that are stored one by one, as files, segments, contours or channels, painted into one label volume."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, Segment, StructureFormat, VolumeFormat
 from medtrain.imaging.formats.registry import open_structures, open_volume
 from medtrain.imaging.grid import Geometry, Grid, own_grid
@@ -140,7 +141,7 @@ def _named(file: StructureFormat | None, name: str) -> StructureFormat | None:
     """A file that is given for one structure holds that one, whatever it calls its only segment."""
     if file is not None:
         chosen = [each for each in file.segments if len(file.segments) == 1 or labels_named(each.name, [name], {})]
-        file.segments = [Segment(segment.index, name) for segment in chosen]
+        file.segments = [replace(segment, name=name, value=None, is_named=True) for segment in chosen]
     return file
 
 
@@ -159,11 +160,10 @@ def drawn_segments(
 def paint(files: Sequence[StructureFormat], legend: Legend, on: Grid | None) -> Painting:
     """One label volume, on a scan's grid or else on that of the first file."""
     grid = on or _own_grid(files[0])
-    notes: list[str] = []
     # Each voxel holds the number of its combination. Most masks add one combination, and each overlap another.
     numbers = np.zeros(grid.shape, np.uint16)
     number_of: dict[Combination, int] = {frozenset(): 0}
-    for label, mask in _masks(files, legend, grid, notes):
+    for label, mask in _masks(files, legend, grid):
         before, combinations = numbers[mask], list(number_of)
         after = np.zeros(len(combinations), np.uint16)
         for number in np.flatnonzero(np.bincount(before)):
@@ -177,7 +177,7 @@ def paint(files: Sequence[StructureFormat], legend: Legend, on: Grid | None) -> 
     value_of = labels.value_of_combination()
     values = np.array([value_of.get(combination, 0) for combination in number_of], labels.mask_dtype)
     voxels = np.stack([values[plane] for plane in numbers])
-    notes += [note for file in files for note in file.notes]
+    notes = [note for file in files for note in file.notes]
     return Painting(Volume(voxels, grid, tuple(dict.fromkeys(notes))), labels, present)
 
 
@@ -194,9 +194,7 @@ def _own_grid(file: StructureFormat) -> Grid:
     return own_grid(geometry)
 
 
-def _masks(
-    files: Sequence[StructureFormat], legend: Legend, on: Grid, notes: list[str]
-) -> Iterator[tuple[str, np.ndarray]]:
+def _masks(files: Sequence[StructureFormat], legend: Legend, on: Grid) -> Iterator[tuple[str, np.ndarray]]:
     for label, parts in drawn_segments(files, legend).items():
         paths = list(dict.fromkeys(file.path for file, _ in parts))
         if len(paths) > 1:
@@ -205,6 +203,6 @@ def _masks(
                 "Keep one, or name it with data.images and data.masks or in a manifest."
             )
         if len(names := sorted({segment.name for _, segment in parts})) > 1:
-            notes.append(f"{paths[0]} has {some(names)}, which together are read as {label}.")
+            parts[0][0].note(Code.FILE_DOUBT, f"has {some(names)}, which together are read as {label}.")
         for file, segment in parts:
             yield label, file.read_segment(segment, on)

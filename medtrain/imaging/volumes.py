@@ -11,6 +11,7 @@ import numpy as np
 
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
+from medtrain.findings import Code, Finding
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.nifti import Nifti
 from medtrain.imaging.formats.registry import open_volume, result_format
@@ -30,8 +31,8 @@ _LABEL_ROUNDING = 0.05
 class Volume:
     voxels: np.ndarray
     grid: Grid
-    notes: tuple[str, ...] = ()
-    """What was repaired or assumed, each a sentence that names the file."""
+    notes: tuple[Finding, ...] = ()
+    """What was repaired, assumed or lost. One that stops the work is for the caller to refuse."""
 
 
 def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
@@ -130,7 +131,7 @@ def _covered(file: VolumeFormat, on: Grid) -> np.ndarray:
 def _resampled_channels(stored: np.ndarray, file: VolumeFormat, on: Grid) -> Iterator[np.ndarray]:
     inside = _covered(file, on)
     if inside.mean() < 0.5:
-        file.notes.append(f"{file.path} covers only {inside.mean():.0%} of {on.source}.")
+        file.note(Code.PARTLY_COVERED, f"covers only {inside.mean():.0%} of {on.source}.")
     for source in np.moveaxis(stored, 3, 0):
         channel = np.empty(source.shape, np.float32)
         _fill_channel(channel, source, file)
@@ -156,7 +157,7 @@ def _repair_missing(channel: np.ndarray, file: VolumeFormat) -> None:
     # The lowest value is the background of a scan: air in CT, no signal in MR.
     lowest = channel.min(where=finite, initial=np.inf)
     channel[~finite] = lowest
-    file.notes.append(f"{file.path} has {missing:,} NaN or infinite voxels; they are read as its lowest value.")
+    file.note(Code.FILE_REPAIRED, f"has {missing:,} NaN or infinite voxels; they are read as its lowest value.")
 
 
 def _count_missing(finite: np.ndarray, file: VolumeFormat, most: float) -> int:
@@ -174,7 +175,7 @@ def _label_dtype(source: np.ndarray, file: VolumeFormat) -> np.dtype:
     if not np.isfinite(ends).all():
         finite = np.isfinite(source)
         missing = _count_missing(finite, file, _MOST_MISSING_IN_LABEL)
-        file.notes.append(f"{file.path} has {missing:,} NaN or infinite voxels; they are read as background.")
+        file.note(Code.FILE_REPAIRED, f"has {missing:,} NaN or infinite voxels; they are read as background.")
         ends = np.array([source.min(where=finite, initial=np.inf), source.max(where=finite, initial=-np.inf)])
     low, high = sorted(np.rint(_scaled(ends, file).astype(np.float64)))
     for dtype in (np.uint8, np.int16, np.uint16, np.int32, np.uint32):

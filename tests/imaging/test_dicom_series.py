@@ -83,7 +83,7 @@ def test_scouts_are_left_out_with_a_word_and_other_series_are_named(tmp_path):
     save_series(tmp_path, scan()[..., :2], prefix="scout", ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
     save_series(tmp_path, scan()[..., :1], prefix="overview", SeriesInstanceUID=series, ImageOrientationPatient=ACROSS)
     [note] = assert_reads(tmp_path).notes
-    assert "scout0" in note and "overview0" in note
+    assert "scout0" in note.text and "overview0" in note.text
 
     others = save_series(tmp_path, scan(1), prefix="PT", Modality="PT")
     with pytest.raises(UserError, match=r"holds 2 series: CT of 8 slices .* PT of 7 slices.*data\.series"):

@@ -120,14 +120,14 @@ def test_each_kind_of_seg_with_its_empty_frames_left_out(tmp_path, kind):
     path = save_seg(tmp_path / "seg.dcm", series, masks, kind)
     volume = painted(path, tmp_path / "ct", LABELS)
     np.testing.assert_array_equal(volume.voxels, label)
-    assert any("Spleen as fractions" in note for note in volume.notes) == (kind == "FRACTIONAL")
+    assert any("Spleen as fractions" in note.text for note in volume.notes) == (kind == "FRACTIONAL")
 
 
 def test_contours_that_were_never_interpolated_are_named(tmp_path):
     series = save_series(tmp_path / "ct", scan())
     for levels, is_named in (((0, 2, 4), True), ((0, 1, 4), False)):
         path = save_rtstruct(tmp_path / "RS.dcm", series, {"a": [square((0, 1), (2, 3), level) for level in levels]})
-        assert any("interpolate" in note for note in painted(path, tmp_path / "ct").notes) == is_named
+        assert any("interpolate" in note.text for note in painted(path, tmp_path / "ct").notes) == is_named
 
 
 @pytest.mark.parametrize("kind", ["seg", "rtstruct"])
@@ -145,7 +145,7 @@ def test_structures_of_another_series_need_its_space_and_resampling(tmp_path, ki
     with pytest.raises(UserError, match="drawn on another scan"):
         painted(path, tmp_path / "stranger", options=resampling)
     save_series(tmp_path / "contrast", scan(), FrameOfReferenceUID=space)
-    assert "another series in the frame of reference" in painted(path, tmp_path / "contrast").notes[0]
+    assert "another series in the frame of reference" in painted(path, tmp_path / "contrast").notes[0].text
 
     thin = AFFINE @ nib.affines.from_matvec(np.diag([1, 1, 1 / 3]), [0, 0, -1 / 3])
     save_series(tmp_path / "thin", scan().repeat(3, axis=2), thin, FrameOfReferenceUID=space)
@@ -155,4 +155,4 @@ def test_structures_of_another_series_need_its_space_and_resampling(tmp_path, ki
 
     series[0].unlink(), series[1].unlink(), series[2].unlink()
     cut = painted(path, tmp_path / "ct")
-    assert np.array_equal(cut.voxels, label[..., 3:]) and "a part of a outside" in cut.notes[0]
+    assert np.array_equal(cut.voxels, label[..., 3:]) and "a part of a outside" in cut.notes[0].text

@@ -82,7 +82,7 @@ def test_the_space_and_unit_of_a_nrrd(tmp_path):
     np.testing.assert_allclose(read_grid(path, OPTIONS).affine, AFFINE)
     nrrd.write(str(path), scan(), {"spacings": [1, 2, 3]})
     volume = read_image([path], OPTIONS)
-    assert "taken as LPS" in volume.notes[0] and volume.grid.spacing == (1, 2, 3)
+    assert "taken as LPS" in volume.notes[0].text and volume.grid.spacing == (1, 2, 3)
     np.testing.assert_array_equal(volume.voxels[0], scan()[::-1, ::-1])
 
 

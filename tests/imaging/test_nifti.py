@@ -113,9 +113,9 @@ def test_forms_that_disagree_need_a_choice(tmp_path, change):
 
 def test_a_damaged_or_absent_transform_is_noted(tmp_path):
     damaged = patch_header(save_with_forms(tmp_path / "a.nii", AFFINE, AFFINE), srow_x=0)
-    assert "the qform, is used" in read_image([damaged], OPTIONS).notes[0]
+    assert "the qform, is used" in read_image([damaged], OPTIONS).notes[0].text
     bare = read_image([save_with_forms(tmp_path / "b.nii", None, None)], OPTIONS)
-    assert "neither qform nor sform" in bare.notes[0]
+    assert "neither qform nor sform" in bare.notes[0].text
     np.testing.assert_array_equal(bare.voxels[0], scan()[::-1])
 
 
@@ -174,9 +174,9 @@ def test_a_few_missing_voxels_are_repaired_and_reported(tmp_path):
     voxels[0, 0, :2] = np.nan, np.inf
     image = read_image([save(tmp_path / "a.nii", voxels)], OPTIONS)
     np.testing.assert_array_equal(image.voxels[0], np.where(np.isfinite(voxels), voxels, np.nanmin(voxels)))
-    assert "a.nii has 2 NaN" in image.notes[0]
+    assert "a.nii has 2 NaN" in image.notes[0].text
     label = read_label(save(tmp_path / "b.nii", np.where(np.isnan(voxels), np.nan, mask())), OPTIONS)
-    assert np.array_equal(label.voxels, mask()) and "b.nii has 1 NaN" in label.notes[0]
+    assert np.array_equal(label.voxels, mask()) and "b.nii has 1 NaN" in label.notes[0].text
 
 
 def test_an_affine_that_differs_by_rounding_is_the_same_grid(tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 
 from medtrain.config.schema import DataConfig
 from medtrain.errors import UserError
+from medtrain.findings import Code, Finding
 from medtrain.imaging.grid import Geometry, Grid
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.placement import paste, resample_mask, voxel_mapping
@@ -39,8 +40,11 @@ class OpenFile:
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options = path, options
-        self.notes: list[str] = []
-        """What was repaired or assumed, each a sentence that names the file."""
+        self.notes: list[Finding] = []
+        """What was repaired, assumed or lost. One that stops the work is for the caller to refuse."""
+
+    def note(self, code: Code, text: str, remedy: str = "") -> None:
+        self.notes.append(Finding(code, f"{self.path} {text}", remedy))
 
     def fault(self, text: str) -> UserError:
         return UserError(f"{self.path} {text}")
@@ -106,6 +110,8 @@ class Segment:
     """Its label value, where the file has such."""
     is_named: bool = True
     """False if the name was made from a number."""
+    is_automatic: bool = False
+    """Whether a machine made it, and nobody has approved it."""
 
 
 class StructureFormat(OpenFile, ABC):
@@ -114,6 +120,8 @@ class StructureFormat(OpenFile, ABC):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         self.segments: list[Segment] = []
+        self.cut: list[str] = []
+        """The segments that reach beyond the grid that they were read on."""
 
     @abstractmethod
     def own_geometry(self) -> Geometry | None:
@@ -146,7 +154,8 @@ class StructureFormat(OpenFile, ABC):
         """What is left of a segment that reaches beyond the scan."""
         if not rest.any():
             raise self.fault(f"has {segment.name} outside every voxel of {on.source}. Check that they belong together.")
-        self.notes.append(f"{self.path} has a part of {segment.name} outside {on.source}, which is left out.")
+        self.cut.append(segment.name)
+        self.note(Code.PARTLY_COVERED, f"has a part of {segment.name} outside {on.source}, which is left out.")
         return rest
 
 

@@ -13,6 +13,7 @@ import nibabel as nib
 import numpy as np
 
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.filenames import pair_files
 from medtrain.imaging.formats.base import ReadOptions, ResultFormat, VolumeFormat, spans_space
 from medtrain.imaging.formats.streams import packing, read_array, unpacked, write_array
@@ -117,11 +118,11 @@ class Nifti(VolumeFormat, ResultFormat):
         if usable:
             name = next(iter(usable))
             if len(usable) < len(declared):
-                self.notes.append(f"{self.path} has a damaged transform, so its other one, the {name}, is used.")
+                self.note(Code.FILE_REPAIRED, f"has a damaged transform, so its other one, the {name}, is used.")
             return usable[name]
         if declared or not spans_space(self._header.get_base_affine()):
             raise self.fault("has a damaged affine that gives its voxels no size or place. Export it again.")
-        self.notes.append(f"{self.path} has neither qform nor sform, so its axes are taken as LAS.")
+        self.note(Code.NO_ORIENTATION, "has neither qform nor sform, so its axes are taken as LAS.")
         return self._header.get_base_affine()
 
 

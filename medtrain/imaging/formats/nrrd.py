@@ -11,6 +11,7 @@ import nrrd
 import numpy as np
 
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.streams import opened
 from medtrain.imaging.grid import Geometry
@@ -62,7 +63,7 @@ class Nrrd(VolumeFormat):
         kinds = self.fields.get("kinds", ["domain"] * axes)
         spatial = [axis for axis in range(axes) if kinds[axis] in _SPATIAL_KINDS][:3]
         if "spacings" not in self.fields:
-            self.notes.append(f"{self.path} gives no voxel size, so 1 mm is assumed.")
+            self.note(Code.NO_SPACING, "gives no voxel size, so 1 mm is assumed.")
         directions = np.zeros((axes, 3))
         directions[spatial, range(len(spatial))] = self.fields.get("spacings", np.ones(axes))[spatial]
         return np.nan_to_num(directions)
@@ -70,7 +71,7 @@ class Nrrd(VolumeFormat):
     def _signs(self, default_space: str | None) -> tuple[int, int, int]:
         space = self.fields.get("space", default_space or "").lower().removesuffix("-time")
         if space not in _SIGNS_TO_RAS:
-            self.notes.append(f"{self.path} names no anatomical space, so it is taken as LPS, as ITK takes it.")
+            self.note(Code.NO_ORIENTATION, "names no anatomical space, so it is taken as LPS, as ITK takes it.")
         return _SIGNS_TO_RAS.get(space, _SIGNS_TO_RAS["lps"])
 
     def _unit(self) -> float:

@@ -54,7 +54,11 @@ class SlicerSegmentation(StructureFormat, ResultFormat):
         name = fields.get(f"{prefix}Name") or f"Segment_{number + 1}"
         is_named = not re.fullmatch(r"Segment_\d+", name)
         # A value tells segments apart only within its layer.
-        self.segments.append(Segment(len(self.segments), name, value if self._file.channels == 1 else None, is_named))
+        own_value = value if self._file.channels == 1 else None
+        tags = fields.get(f"{prefix}Tags", "")
+        # Slicer sets the status when somebody edits a segment, or marks it as done.
+        is_automatic = "SegmentAlgorithmType:AUTOMATIC" in tags and not re.search("Status:(inprogress|completed)", tags)
+        self.segments.append(Segment(len(self.segments), name, own_value, is_named, is_automatic))
         self._places.append((layer, value))
 
     def own_geometry(self) -> Geometry:

@@ -7,6 +7,7 @@ from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
 
 from medtrain import __version__
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, StructureFormat
 from medtrain.imaging.formats.dicom.headers import Header, parsing, read_dataset
 from medtrain.imaging.formats.dicom.series import Slice
@@ -37,7 +38,7 @@ class DerivedObject(StructureFormat, ResultFormat):
                 "reference. Pair it with its own series."
             )
         if header.referenced_series:
-            self.notes.append(f"{self.path} was drawn on another series in the frame of reference of {on.source}.")
+            self.note(Code.FILE_DOUBT, f"was drawn on another series in the frame of reference of {on.source}.")
 
     @classmethod
     def require_writable(cls, grid: Grid) -> None:

@@ -9,6 +9,7 @@ from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 
 from medtrain import heartbeat
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, Segment, colour
 from medtrain.imaging.formats.dicom.derived import (
     DerivedObject,
@@ -48,7 +49,10 @@ class RtStruct(DerivedObject):
                 number = int(roi.ROINumber)
                 # Points and lines enclose nothing, and templates leave names that nobody has drawn.
                 if self._items.get(number):
-                    self.segments.append(Segment(number, str(roi.get("ROIName") or "").strip() or f"ROI_{number}"))
+                    name = str(roi.get("ROIName") or "").strip() or f"ROI_{number}"
+                    is_generated = roi.get("ROIGenerationAlgorithm") == "AUTOMATIC"
+                    is_automatic = is_generated and dataset.get("ApprovalStatus") != "APPROVED"
+                    self.segments.append(Segment(number, name, is_automatic=is_automatic))
 
     def own_geometry(self) -> None:
         return None
@@ -66,9 +70,10 @@ class RtStruct(DerivedObject):
         mask = _filled(indices, axis, on.shape)
         points, levels = np.concatenate(indices), sorted({round(contour[0, axis]) for contour in indices})
         if len(levels) > 2 and np.diff(levels).min() > 1:
-            self.notes.append(
-                f"{self.path} has {segment.name} on {len(levels)} slices of which no two are neighbours, and those "
-                "between stay empty. If it is one body, interpolate its contours and export it again."
+            self.note(
+                Code.FILE_DOUBT,
+                f"has {segment.name} on {len(levels)} slices of which no two are neighbours, and those "
+                "between stay empty. If it is one body, interpolate its contours and export it again.",
             )
         if (points < -1).any() or (points > on.shape).any() or levels[0] < 0 or levels[-1] >= on.shape[axis]:
             return self.cut_off(segment, mask, on)

@@ -11,6 +11,7 @@ from pydicom.tag import Tag
 from pydicom.valuerep import format_number_as_ds
 
 from medtrain import heartbeat
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, Segment
 from medtrain.imaging.formats.dicom.derived import (
     DerivedObject,
@@ -55,7 +56,8 @@ class Seg(DerivedObject):
             for entry in dataset.SegmentSequence:
                 number, name = int(entry.SegmentNumber), str(entry.get("SegmentLabel") or "").strip()
                 if number not in background:
-                    self.segments.append(Segment(number, name or f"label_{number}", number, is_named=bool(name)))
+                    is_automatic = entry.get("SegmentAlgorithmType") == "AUTOMATIC"
+                    self.segments.append(Segment(number, name or f"label_{number}", number, bool(name), is_automatic))
 
     def own_geometry(self) -> Geometry:
         """The even stack from the first frame to the last. Frames with nothing in them are usually left out."""
@@ -99,9 +101,10 @@ class Seg(DerivedObject):
                 faint += int(np.count_nonzero(frame[~mask]))
             yield index, mask.T
         if faint:
-            self.notes.append(
-                f"{self.path} gives {segment.name} as fractions. The {inside:,} voxels above one half count, and "
-                f"{faint:,} fainter ones do not."
+            self.note(
+                Code.FILE_DOUBT,
+                f"gives {segment.name} as fractions. The {inside:,} voxels above one half count, and "
+                f"{faint:,} fainter ones do not.",
             )
 
     @cached_property

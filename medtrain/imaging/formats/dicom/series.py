@@ -10,6 +10,7 @@ import numpy as np
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.dicom.headers import Header, Plane, headers_beside, headers_under, read_header
 from medtrain.imaging.formats.dicom.pixels import Pixels
@@ -105,7 +106,9 @@ class DicomSeries(VolumeFormat):
         self._slices = slices = self._sorted(self._of_one_orientation(self._distinct_slices(series)))
         used = {piece.header.sop_instance for piece in slices}
         if others := [h.path.name for each in found for h in each.headers if h.sop_instance not in used]:
-            self.notes.append(f"{path} has scouts or other images that are no part of the scan: {some(others, 3)}.")
+            self.note(
+                Code.FILES_LEFT_OUT, f"has scouts or other images that are no part of the scan: {some(others, 3)}."
+            )
         first = slices[0]
         shape, _ = self.checked_shape((*first.header.size, len(slices)))
         transform = self.checked_transform(first.plane.affine(self._step()))
