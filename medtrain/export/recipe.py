@@ -44,8 +44,8 @@ STEPS = (
     "channel, paint its output_values entry where the probability is above 0.5. Then paint each of the labels' "
     "overlaps, if any, where just the structures that have that value are above 0.5.",
     "Put the mask back into the uncropped scan, which is 0 elsewhere.",
-    "postprocessing: for each rule's value (null: all values together), remove 26-connected parts under smallest_ml. "
-    "With most_parts, keep that many of the largest, and others only if their bounding box is within 10 mm or one "
+    "postprocessing: for each rule's value (null: all values together), remove 26-connected parts under smallest_ml, "
+    "but never the largest. Keep most_parts of the largest, and others only if their box is within 10 mm or one "
     "voxel of a kept part's on every axis. A removed part takes the commonest value among its face neighbours. "
     "An ensemble takes the most lenient of its members' rules.",
     "Turn the axes back.",

@@ -18,12 +18,11 @@ NEAR_MM = 10.0
 
 @dataclass(frozen=True)
 class PartRule:
-    """Which connected parts of one label value a mask keeps."""
+    """Which connected parts of an organ a mask keeps. Its largest part always stays."""
 
     value: int | None
     """`None` for all labels together."""
-    most_parts: int | None
-    """`None` for a label that may have any number, such as lesions."""
+    most_parts: int
     smallest_ml: float
 
 
@@ -33,9 +32,8 @@ def most_lenient(rule_sets: Sequence[Sequence[PartRule]]) -> list[PartRule]:
     for value in (rule.value for rule in rule_sets[0]):
         rules = [rule for rule_set in rule_sets for rule in rule_set if rule.value == value]
         if len(rules) == len(rule_sets):
-            limits = [rule.most_parts or 0 for rule in rules]
-            smallest_ml = min(rule.smallest_ml for rule in rules)
-            merged.append(PartRule(value, max(limits) if all(limits) else None, smallest_ml))
+            most_parts, smallest_ml = max(rule.most_parts for rule in rules), min(rule.smallest_ml for rule in rules)
+            merged.append(PartRule(value, most_parts, smallest_ml))
     return merged
 
 
@@ -64,7 +62,7 @@ def _stray(parts: np.ndarray, boxes: Mapping[int, Box], rule: PartRule, spacing:
     """The numbers of the parts to remove."""
     millilitres = np.bincount(parts[parts > 0].astype(np.int64)) * math.prod(spacing) / 1000
     by_size = sorted(boxes, key=lambda part: -millilitres[part])
-    large = [part for part in by_size if millilitres[part] >= rule.smallest_ml]
+    large = [part for part in by_size if millilitres[part] >= rule.smallest_ml] or by_size[:1]
     kept = large[: rule.most_parts]
     distant = [
         part for part in large[len(kept) :] if not any(_are_near(boxes[part], boxes[main], spacing) for main in kept)
@@ -96,6 +94,16 @@ def largest_part(mask: np.ndarray) -> np.ndarray:
         return mask
     sizes = np.bincount(parts[mask])
     return parts == sizes.argmax()
+
+
+def keep_largest_parts(mask: np.ndarray, value_sets: Sequence[Sequence[int]]) -> None:
+    """nnU-Net's post-processing, in place: of each set of values in turn, all but the largest parts become 0."""
+    for values in value_sets:
+        inside = np.isin(mask, values)
+        if inside.any():
+            parts = connected_parts(inside)
+            sizes = np.bincount(parts[inside])
+            mask[(sizes < sizes.max())[parts] & inside] = 0
 
 
 def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:

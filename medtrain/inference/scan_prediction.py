@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from medtrain.errors import UserError
-from medtrain.imaging.postprocess import largest_component
+from medtrain.imaging.postprocess import largest_component, most_lenient, remove_stray_parts
 from medtrain.imaging.volumes import Grid, Volume
 from medtrain.inference.calibration import expected_dice
 from medtrain.inference.confidence import Opinion
@@ -77,6 +77,8 @@ class ScanPredictor:
         segmenters = [each.for_files(scan.grid.orientation) for each in self._segmenters]
         mask = segment_together(segmenters, scan.images, scan.mappings, probabilities, scan.opinions)
         scan.images.clear()
+        rules = most_lenient([plan.postprocessing for plan in self._plans])
+        remove_stray_parts(mask, self.plan.labels, rules, scan.grid.spacing)
         return largest_component(mask, self.plan.labels) if self._largest_component else mask
 
     def findings(self, mask: np.ndarray, scan: PreparedScan) -> Findings:

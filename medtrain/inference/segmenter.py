@@ -19,7 +19,7 @@ from medtrain import heartbeat
 from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import RunFailed, UserError
 from medtrain.imaging.grid import enclosing
-from medtrain.imaging.postprocess import most_lenient, remove_stray_parts
+from medtrain.imaging.postprocess import remove_stray_parts
 from medtrain.inference.calibration import Calibration
 from medtrain.inference.confidence import Opinion
 from medtrain.inference.ensemble import Member, activated, background, leading_plan, mean_probabilities
@@ -78,7 +78,9 @@ class Segmenter:
 
     def segment(self, image: np.ndarray, mapping: GridMapping, opinion: Opinion | None = None) -> np.ndarray:
         """The mask, in the user's label values, of a preprocessed C×X×Y×Z `image`, on its scan's own grid."""
-        return segment_together([self], [image], [mapping], opinions=[opinion] if opinion else ())
+        mask = segment_together([self], [image], [mapping], opinions=[opinion] if opinion else ())
+        remove_stray_parts(mask, self.plan.labels, self.plan.postprocessing, mapping.scan_spacing)
+        return mask
 
     def window_size(self, shape: Sequence[int]) -> tuple[int, ...]:
         return window_size(shape, self.plan, self._overlap)
@@ -141,7 +143,7 @@ def segment_together(
     """The mask from the mean probabilities of segmenters, each given its own image of the scan and its way back.
 
     That mean is also written to `probabilities`, which may be a file mapped into memory. `opinions`, one for each
-    segmenter, are filled in on the way.
+    segmenter, are filled in on the way. Post-processing is left to the caller.
     """
     members = [
         Member(each.plan, mapping, partial(each.probability_rows, image), each.device)
@@ -161,8 +163,6 @@ def segment_together(
             if probabilities is not None:
                 probabilities[:, *box][:, rows, strip] = piece.cpu().numpy()
             heartbeat.beat()
-    rules = most_lenient([each.plan.postprocessing for each in segmenters])
-    remove_stray_parts(mask, plan.labels, rules, mappings[0].scan_spacing)
     return mask
 
 

@@ -45,9 +45,7 @@ def _postprocessing(plan: Plan) -> str:
     if not plan.postprocessing:
         return "kept"
     own = [rule for rule in plan.postprocessing if rule.value is not None]
-    removed = ["those far smaller than in the training labels"] if own else []
+    removed = [f"extra and tiny ones of {counted(len(own), 'organ')}"] if own else []
     if len(own) < len(plan.postprocessing):
         removed.append("those away from the one body that the labels form")
-    if limited := sum(rule.most_parts is not None for rule in own):
-        removed.append(f"extra ones of {counted(limited, 'label')} with one or two")
     return f"removed: {'; '.join(removed)}"

@@ -1,9 +1,15 @@
-"""Post-processing rules, from the connected parts of the training labels. No prediction is looked at."""
+"""Post-processing rules, from the connected parts of the training labels. No prediction is looked at.
+
+Only anatomy gets a rule. However solitary the training lesions were, the next patient may have two, or a tiny one.
+"""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import chdtri
 
 from medtrain.datasets.dataset import CaseStats
 from medtrain.imaging.labels import LabelSet
@@ -13,8 +19,21 @@ FEWEST_CASES = 5
 """Fewer cases do not show what a structure is like."""
 MOST_COUNTED_PARTS = 2
 USUAL_SHARE = 0.95
+ONE_NUMBER_SHARE = 0.8
+"""Of the cases. In the others an organ is cut in two, as by a thick slice."""
 SMALLEST_PART_MARGIN = 0.1
 """A predicted part may be this share of a small labelled one."""
+SIZE_SPREAD, SIZE_SPREAD_BESIDE_ORGAN = 0.7, 1.0
+"""The largest standard deviation of the logarithm of its volume. A ventricle that beats needs the second."""
+PLACE_SPREAD, PLACE_SPREAD_BESIDE_ORGAN = 0.6, 0.35
+"""The largest standard deviation of its centre along an axis, in its own diameters."""
+PLACE_SPREAD_IN_SCAN = 0.09
+"""The same as a share of the scan's extent, since a large lesion cannot stray far in its own diameters."""
+_DISEASE = re.compile(
+    r"tumou?r|lesion|cancer|carcinom|sarcom|gliom|lymphom|metasta|nodul|cyst|polyp|o?edema|infarct|necro|ha?emorrhag"
+    r"|aneurysm|(?<![a-z])(mass|mets|[gcp]tv[pn]?)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def significant_parts(sizes: Sequence[int]) -> np.ndarray:
@@ -27,24 +46,80 @@ def significant_parts(sizes: Sequence[int]) -> np.ndarray:
 def part_rules(labels: LabelSet, cases: Sequence[CaseStats]) -> tuple[PartRule, ...]:
     """The rule for all labels together comes first. A false ventricle may be larger than the true one, but a false
     heart is not."""
-    values = labels.values[1:]
-    rules = [PartRule(None, 1, 0.0)] if len(values) > 1 and _form_one_body(values, cases) else []
-    # A value of a region, such as a tumour's rim, is cut into pieces by the others.
-    for value in () if labels.has_regions else values:
-        having = [case for case in cases if value in case.label_parts]
-        if len(having) >= FEWEST_CASES:
-            rules.append(_rule(value, having))
+    values, organs = labels.values[1:], anatomy(labels, cases)
+    is_one_organ = len(organs) == len(values) > 1 and _form_one_body(values, cases)
+    rules = [PartRule(None, 1, 0.0)] if is_one_organ else []
+    # A value of a region is cut into pieces by the others.
+    rules += [_rule(value, _having(cases, value)) for value in (() if labels.has_regions else organs)]
     return tuple(rules)
 
 
-def _form_one_body(values: Sequence[int], cases: Sequence[CaseStats]) -> bool:
-    """Whether each label, however small or rare, is nearly always joined to all the others."""
-    if sum(all(value in case.label_parts for value in values) for case in cases) < FEWEST_CASES:
-        return False
-    return all(
-        np.mean([_is_one_body(case, values) for case in cases if value in case.label_parts]) >= USUAL_SHARE
-        for value in values
+def anatomy(labels: LabelSet, cases: Sequence[CaseStats]) -> list[int]:
+    """The label values that nearly all cases have, in one number of parts, at a like size and place.
+
+    A label's place is judged in the scan, or else beside a label that passes there.
+    """
+    diseased = {value for name, values in labels.structures.items() if _DISEASE.search(name) for value in values}
+    regular = [value for value in labels.values[1:] if value not in diseased and _is_regular(value, cases)]
+    fixed = [value for value in regular if _is_fixed_in_scan(value, _having(cases, value))]
+    return [
+        value
+        for value in regular
+        if value in fixed or any(_is_fixed_beside(value, organ, _having(cases, value, organ)) for organ in fixed)
+    ]
+
+
+def _having(cases: Sequence[CaseStats], *values: int) -> list[CaseStats]:
+    return [case for case in cases if all(value in case.label_parts for value in values)]
+
+
+def _is_regular(value: int, cases: Sequence[CaseStats]) -> bool:
+    counts = _part_counts(value, _having(cases, value))
+    return (
+        len(counts) >= max(FEWEST_CASES, USUAL_SHARE * len(cases))
+        and 0 < _most_parts(counts) <= MOST_COUNTED_PARTS
+        and max(Counter(counts).values()) >= ONE_NUMBER_SHARE * len(counts)
     )
+
+
+def _is_fixed_in_scan(value: int, cases: Sequence[CaseStats]) -> bool:
+    shares = np.array([case.label_centres[value] for case in cases])
+    extent = np.median([_extent(case) for case in cases], axis=0)
+    return (
+        _spread(np.log(_volumes(value, cases))) <= SIZE_SPREAD
+        and _spread(shares) <= PLACE_SPREAD_IN_SCAN
+        and _spread(shares * extent) <= PLACE_SPREAD * _diameter(value, cases)
+    )
+
+
+def _is_fixed_beside(value: int, organ: int, cases: Sequence[CaseStats]) -> bool:
+    offsets = [np.subtract(case.label_centres[value], case.label_centres[organ]) * _extent(case) for case in cases]
+    is_like_in_size = _spread(np.log(_volumes(value, cases))) <= SIZE_SPREAD_BESIDE_ORGAN
+    return is_like_in_size and _spread(np.array(offsets)) <= PLACE_SPREAD_BESIDE_ORGAN * _diameter(value, cases)
+
+
+def _spread(by_case: np.ndarray) -> float:
+    """The standard deviation's upper bound at 95% confidence, so that a few cases that happen to agree prove little."""
+    freedom = by_case.size - by_case[0].size
+    return math.sqrt(np.square(by_case - by_case.mean(axis=0)).sum() / chdtri(freedom, 0.95))
+
+
+def _extent(case: CaseStats) -> np.ndarray:
+    return np.multiply(case.shape, case.spacing)
+
+
+def _volumes(value: int, cases: Sequence[CaseStats]) -> list[float]:
+    return [case.label_voxels[value] * math.prod(case.spacing) for case in cases]
+
+
+def _diameter(value: int, cases: Sequence[CaseStats]) -> float:
+    """Of a ball of its usual volume, in mm."""
+    return math.cbrt(6 / math.pi * np.median(_volumes(value, cases)))
+
+
+def _form_one_body(values: Sequence[int], cases: Sequence[CaseStats]) -> bool:
+    """Whether each label, however small, is nearly always joined to all the others."""
+    return bool(np.mean([_is_one_body(case, values) for case in cases]) >= USUAL_SHARE)
 
 
 def _is_one_body(case: CaseStats, values: Sequence[int]) -> bool:
@@ -53,9 +128,15 @@ def _is_one_body(case: CaseStats, values: Sequence[int]) -> bool:
     return all(len(sizes) and second_largest < sizes.min() for sizes in parts)
 
 
+def _part_counts(value: int, cases: Sequence[CaseStats]) -> list[int]:
+    return [len(significant_parts(case.label_parts[value])) for case in cases]
+
+
+def _most_parts(counts: Sequence[int]) -> int:
+    return int(np.quantile(counts, USUAL_SHARE, method="higher"))
+
+
 def _rule(value: int, cases: Sequence[CaseStats]) -> PartRule:
-    counts = [len(significant_parts(case.label_parts[value])) for case in cases]
-    usual = int(np.quantile(counts, USUAL_SHARE, method="higher"))
     millilitres = [size * math.prod(case.spacing) / 1000 for case in cases for size in case.label_parts[value]]
     smallest = SMALLEST_PART_MARGIN * float(np.quantile(millilitres, 1 - USUAL_SHARE, method="lower"))
-    return PartRule(value, usual if 0 < usual <= MOST_COUNTED_PARTS else None, float(f"{smallest:.3g}"))
+    return PartRule(value, _most_parts(_part_counts(value, cases)), float(f"{smallest:.3g}"))

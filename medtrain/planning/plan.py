@@ -194,7 +194,7 @@ class Plan:
         stored = {entry.name: _nested(list, getattr(self, entry.name)) for entry in fields(self)}
         stored["labels"] = self.labels.to_json()
         stored["normalization"] = [channel.to_json() for channel in self.normalization]
-        stored["postprocessing"] = [asdict(rule) for rule in self.postprocessing]
+        stored["postprocessing"] = [asdict(rule) | {"anatomy": True} for rule in self.postprocessing]
         stored["profile"] = self.profile.to_json() if self.profile else None
         stored["nnunet"] = asdict(self.nnunet) if self.nnunet else None
         return {"format": FORMAT, **stored}
@@ -205,7 +205,7 @@ class Plan:
         values = _implied_by_format_1(stored) | {name: _nested(tuple, stored[name]) for name in names}
         values["labels"] = LabelSet.from_json(stored["labels"])
         values["normalization"] = tuple(Normalization(**channel) for channel in stored["normalization"])
-        values["postprocessing"] = tuple(PartRule(**rule) for rule in stored.get("postprocessing", ()))
+        values["postprocessing"] = _rules_for_anatomy(stored.get("postprocessing", ()))
         values["profile"] = Profile.from_json(stored["profile"]) if stored.get("profile") else None
         values["nnunet"] = NnUNetPipeline(**stored["nnunet"]) if stored.get("nnunet") else None
         return cls(**values)
@@ -265,14 +265,17 @@ class Plan:
             "nnunet": self.nnunet is None or self.nnunet.is_usable,
             "window_voxels": self.window_voxels is None or self.window_voxels > 0,
             "profile": self.profile is None or self.profile.fits(self.in_channels, len(self.labels.structures)),
-            "postprocessing": all(
-                rule.smallest_ml >= 0 and (rule.most_parts is None or rule.most_parts > 0)
-                for rule in self.postprocessing
-            ),
+            "postprocessing": all(rule.smallest_ml >= 0 and rule.most_parts > 0 for rule in self.postprocessing),
         }
         for name, is_usable in usable.items():
             if not is_usable:
                 raise ValueError(f"'{name}' has a value that no plan can have")
+
+
+def _rules_for_anatomy(stored: Sequence[dict[str, Any]]) -> tuple[PartRule, ...]:
+    """A rule without the mark was made for any label, and the plan cannot tell whether that is a lesion."""
+    marked = [rule for rule in map(dict, stored) if rule.pop("anatomy", False)]
+    return tuple(PartRule(**rule) for rule in marked)
 
 
 def _as_literal(value: Any) -> Any:

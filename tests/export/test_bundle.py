@@ -178,7 +178,7 @@ def test_a_network_class_of_medtrain_travels_with_the_bundle(tmp_path, monkeypat
 
 def test_a_bundle_removes_the_stray_parts_that_its_plan_rules_out(tmp_path):
     scans = awkward_scans(tmp_path / "scans")
-    tidying = untrained_run(tmp_path / "run", small_plan(postprocessing=(PartRule(205, None, 0.02),)))
+    tidying = untrained_run(tmp_path / "run", small_plan(postprocessing=(PartRule(205, 1, 0.02),)))
     assert_bundle_predicts_alike(tidying, scans, tmp_path)
     medtrain.predict(untrained_run(tmp_path / "plain", small_plan()), scans, tmp_path / "raw", device="cpu", threads=1)
     tidied, raw = (np.asarray(nib.load(tmp_path / name / "turned.nii.gz").dataobj) for name in ("found", "raw"))

@@ -268,9 +268,8 @@ def test_a_blank_border_changes_nothing_and_is_background(air, border):
     [
         (PartRule(205, 1, 0), [5, 2, 0, 0]),
         (PartRule(205, 2, 0), [5, 2, 4, 0]),
-        (PartRule(205, None, 0), [5, 2, 4, 1]),
-        (PartRule(205, None, 0.012), [5, 0, 4, 0]),
-        (PartRule(205, 1, 1), [0, 0, 0, 0]),
+        (PartRule(205, 2, 0.012), [5, 0, 4, 0]),
+        (PartRule(205, 1, 1), [5, 0, 0, 0]),
     ],
 )
 def test_stray_parts_go_by_rule_and_a_piece_near_the_main_part_stays(rule, kept):
@@ -297,5 +296,5 @@ def test_a_part_that_is_removed_from_inside_another_label_leaves_no_hole():
 
 def test_an_ensemble_removes_only_what_all_its_members_would():
     first = [PartRule(1, 1, 0.5), PartRule(2, 1, 0.1), PartRule(3, 1, 0.1)]
-    second = [PartRule(1, 2, 0.2), PartRule(2, None, 0.3)]
-    assert most_lenient([first, second]) == [PartRule(1, 2, 0.2), PartRule(2, None, 0.1)]
+    second = [PartRule(1, 2, 0.2), PartRule(2, 1, 0.3)]
+    assert most_lenient([first, second]) == [PartRule(1, 2, 0.2), PartRule(2, 1, 0.1)]

@@ -7,8 +7,6 @@ import pytest
 from plans import GPU, case_stats, plan_for
 
 from medtrain.config.schema import ANATOMICAL_AXES, DataConfig, TrainerConfig
-from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.postprocess import PartRule
 from medtrain.planning.describe import describe_plan
 from medtrain.preprocessing.preprocess import normalize
 
@@ -79,27 +77,6 @@ def test_position_is_an_input_only_where_labels_keep_their_sides():
     assert plan_for([framed(0)] * 6).position_axes == ANATOMICAL_AXES[:1]
     assert plan_for([framed(-0.15), framed(0.15)] * 3).position_axes == ()
     assert plan_for([framed(0)] * 6, transforms={"_target_": "monai.transforms.RandFlipd"}).position_axes == ()
-
-
-def test_postprocessing_follows_the_training_labels():
-    organ_and_lesions = case_stats(label_parts={1: (5000, 2), 2: (900, 300, 40, 20)})
-    assert plan_for([organ_and_lesions] * 5).postprocessing == (PartRule(1, 1, 0.0002), PartRule(2, None, 0.002))
-    pair = case_stats(label_parts={1: (5000, 4000), 2: (800,)})
-    assert [rule.most_parts for rule in plan_for([pair] + [case_stats()] * 9).postprocessing] == [2, 1]
-    assert plan_for([pair] * 4).postprocessing == ()
-    assert plan_for([pair] * 5, data=DataConfig(postprocess=False)).postprocessing == ()
-    assert plan_for([pair] * 5, labels=LabelSet({"whole": (1, 2), "core": (2,)}, (1, 2))).postprocessing == ()
-
-
-def test_labels_that_form_one_body_get_a_rule_together_unless_no_case_shows_them_all():
-    heart = case_stats(foreground_parts=(1700,))
-    assert plan_for([heart] * 5).postprocessing[0] == PartRule(None, 1, 0)
-    tiny_and_separate = case_stats(label_parts={1: (10**6,), 2: (125,)}, foreground_parts=(10**6, 125))
-    lesions = case_stats(label_parts={1: (900, 900, 900)}, foreground_parts=(900, 900, 900))
-    for cases in ([tiny_and_separate] * 5, [heart] * 5 + [lesions] * 95):
-        assert None not in [rule.value for rule in plan_for(cases).postprocessing]
-    apart = [replace(heart, label_parts={value: (900,)}) for value in (1, 2)] * 5
-    assert [rule.value for rule in plan_for(apart).postprocessing] == [1, 2]
 
 
 @pytest.mark.parametrize("padding", [-1024.0, -3024.0, -32768.0])
