@@ -4,6 +4,7 @@ It lies in the file itself, so it survives a copy or a new name: in NIfTI's `des
 as a value of DICOM's SoftwareVersions. Its checksum covers a NIfTI's voxels and affine, and every byte of the others.
 """
 
+import hashlib
 import io
 import math
 import re
@@ -18,6 +19,7 @@ import numpy as np
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
+from medtrain.files import read_json, write_json
 from medtrain.imaging.formats.nifti import Nifti, _header_for
 from medtrain.imaging.formats.registry import result_format
 from medtrain.imaging.formats.streams import opened, packing, unpacked, write_array
@@ -25,8 +27,8 @@ from medtrain.imaging.grid import Grid
 from medtrain.imaging.labels import LabelSet
 
 DIGITS = 12
-"""Of each hash. The whole stamp must fit the 64 characters of a DICOM string."""
-_STAMP = re.compile(rb"medtrain model=([0-9a-f]{12}) scan=([0-9a-f]{12}) check=([0-9a-f]{8})")
+"""Of a hash. The whole stamp must fit the 64 characters of a DICOM string."""
+_STAMP = re.compile(rb"medtrain model=([0-9a-f]{12}) scan=([0-9a-f]{16}) check=([0-9a-f]{8})")
 _HEAD_BYTES = 2**16
 _CHUNK_BYTES = 2**22
 _NIFTI_HEADERS = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
@@ -38,6 +40,13 @@ class Origin:
 
     model: str
     scan: str
+    """The first `DIGITS` are of its voxels alone."""
+
+    @classmethod
+    def of(cls, model: str, voxels: np.ndarray, grid: Grid) -> "Origin":
+        """For a scan's voxels as `read_image` gives them."""
+        place = grid.affine.astype("<f4").tobytes() + (grid.stored.series or "").encode()
+        return cls(model, hashlib.sha256(voxels.data).hexdigest()[:DIGITS] + hashlib.sha256(place).hexdigest()[:4])
 
     def stamp(self, checksum: int) -> str:
         return f"medtrain model={self.model} scan={self.scan} check={checksum:08x}"
@@ -46,8 +55,30 @@ class Origin:
 @dataclass(frozen=True)
 class Provenance:
     origin: Origin
-    checksum: int
     is_edited: bool
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """What a model's hash stands for. It lies in a hidden file beside the model's results."""
+
+    runs: tuple[Path, ...]
+    """Each fold of an ensemble. A bundle has none."""
+    labels: LabelSet
+
+    def save(self, folder: Path, model: str) -> None:
+        write_json(_record_path(folder, model), {"runs": list(map(str, self.runs)), "labels": self.labels.to_json()})
+
+    @classmethod
+    def load(cls, folder: Path, model: str) -> "ModelRecord | None":
+        with suppress(UserError, LookupError, TypeError, ValueError, AttributeError):
+            stored = read_json(_record_path(folder, model))
+            return cls(tuple(map(Path, stored["runs"])), LabelSet.from_json(stored["labels"]))
+        return None
+
+
+def _record_path(folder: Path, model: str) -> Path:
+    return folder / f".model-{model}.json"
 
 
 def read_provenance(path: Path) -> Provenance | None:
@@ -63,7 +94,7 @@ def read_provenance(path: Path) -> Provenance | None:
                 actual = _nifti_checksum(stream, kind(head[: kind.sizeof_hdr], check=False))
             else:
                 actual = _file_checksum(path, found.span(3))
-            return Provenance(origin, stated, is_edited=actual != stated)
+            return Provenance(origin, is_edited=actual != stated)
     return None
 
 
@@ -74,30 +105,27 @@ def is_unedited_result(path: Path) -> bool:
 
 def write_result(
     stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str, origin: Origin
-) -> int:
-    """Write a mask in RAS order so that it overlays the grid's source, and return its checksum."""
+) -> None:
+    """Write a mask in RAS order so that it overlays the grid's source."""
     if format_name == "nifti":
-        return write_nifti(stream, mask, grid, origin)
+        write_nifti(stream, mask, grid, origin)
+        return
     plain, blank = io.BytesIO(), origin.stamp(0)
     result_format(format_name).write_mask(plain, mask, grid, labels)
     if format_name == "nrrd":
         content = plain.getvalue().replace(b"\n", f"\nmedtrain:={blank}\n".encode(), 1)
     else:
         content = _with_software_version(plain, blank)
-    checksum = zlib.crc32(content)
-    stream.write(content.replace(blank.encode(), origin.stamp(checksum).encode(), 1))
-    return checksum
+    stream.write(content.replace(blank.encode(), origin.stamp(zlib.crc32(content)).encode(), 1))
 
 
-def write_nifti(stream: IO[bytes], voxels: np.ndarray, grid: Grid, origin: Origin) -> int:
-    """For a mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order. Returns the checksum."""
+def write_nifti(stream: IO[bytes], voxels: np.ndarray, grid: Grid, origin: Origin) -> None:
+    """For a mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order."""
     header = _header_for(voxels, grid)
-    checksum = _checksum_to_be(header, voxels, grid)
-    header["descrip"] = origin.stamp(checksum)
+    header["descrip"] = origin.stamp(_checksum_to_be(header, voxels, grid))
     with packing(stream) as packed:
         packed.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
         _write_voxels(packed, header, voxels, grid)
-    return checksum
 
 
 def stamped_image(voxels: np.ndarray, grid: Grid, origin: Origin) -> nib.Nifti1Image:
