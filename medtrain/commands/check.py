@@ -5,6 +5,7 @@ import argparse
 from medtrain import console
 from medtrain.commands.imports import loading_libraries
 from medtrain.commands.options import add_config_arguments, config_to_run
+from medtrain.findings import show
 from medtrain.text import counted
 
 
@@ -37,10 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
             # Not against this machine's memory, since training may run on another.
             require_cases_fit(dataset.stats, plan, config.data.max_voxels)
         finally:
-            for warning in dataset.warnings:
-                console.warn(warning)
-        if dataset.warnings:
-            warnings = counted(len(dataset.warnings), "warning")
+            show(dataset.findings)
+        if doubts := sum(finding.severity != "info" for finding in dataset.findings):
+            warnings = counted(doubts, "warning")
             console.say(f"No fault found in {len(dataset.cases)} cases, but read the {warnings} above.", style="yellow")
         else:
             console.say(f"No fault found in {len(dataset.cases)} cases.", style="green")

@@ -8,8 +8,7 @@ from pathlib import Path
 from medtrain import console
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Dataset, Split
-from medtrain.datasets.declarations import declared_labels, discovered_labels, unpaintable_values
-from medtrain.datasets.findings import Findings
+from medtrain.datasets.declarations import declared_labels, discovered_labels
 from medtrain.datasets.layouts import read_layout
 from medtrain.datasets.references import name_structures, with_overlaps
 from medtrain.datasets.splits import choose_splits, has_split, leaks
@@ -18,6 +17,7 @@ from medtrain.datasets.statistics_cache import cached_check
 from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
 from medtrain.datasets.work_order import in_own_order
 from medtrain.files import clear_abandoned
+from medtrain.findings import Code, Findings
 from medtrain.imaging.labels import Combination, LabelSet
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.text import counted, some
@@ -25,20 +25,19 @@ from medtrain.threads import map_in_threads
 
 _MOST_THREADS = 8
 """Each thread holds a whole case in memory."""
-_MOST_NOTES = 20
 
 
 def check_dataset(
     root: Path, config: DataConfig, cache_dir: Path, threads: int, stored_split: Path | None = None
 ) -> Dataset:
-    """The dataset at `root`, or one `UserError` that lists every fault. Only `cache_dir` is written to.
+    """The dataset at `root`, or one `Refused` that lists every fault. Only `cache_dir` is written to.
 
     `stored_split` is that of the run which the dataset is opened for, if it has begun.
     """
-    root, findings = root.absolute(), Findings()
+    root, findings = root.absolute(), Findings(config.accept)
     layout = read_layout(root, config, findings)
     if not layout.cases:
-        findings.raise_faults(root)
+        findings.raise_refusals(root)
     cases, labels = layout.cases, None
     splits: tuple[Split, ...] = ()
     with findings.collecting():
@@ -60,7 +59,8 @@ def check_dataset(
         cases = {name: _with_labels(case, labels) for name, case in cases.items()}
         results = _check_cases(cases, ReadOptions.of(config), ignore, cache_dir / "checks", threads)
     checked = {name: result for name, result in results.items() if isinstance(result, CheckedCase)}
-    findings.faults += [f for result in results.values() if isinstance(result, FaultyCase) for f in result.faults]
+    for name, result in results.items():
+        findings.extend(result.faults if isinstance(result, FaultyCase) else result.notes, name)
     channel_names = _check_channels(cases, checked, layout.channel_names, findings)
     values = {
         name: result.stats.label_voxels if isinstance(result, CheckedCase) else result.label_values
@@ -74,12 +74,12 @@ def check_dataset(
 
     duplicates = _duplicates(checked)
     findings.warnings += leaks(splits, cases, duplicates)
-    findings.warnings += _capped([f"Duplicate scans: {some(names)} have the same voxels." for names in duplicates])
-    findings.warnings += _capped([note for result in checked.values() for note in result.notes])
-    findings.raise_faults(root)
-    findings.warnings += _label_warnings(values, labels, splits[config.split_index])
+    for names in duplicates:
+        findings.add(Code.DUPLICATE_SCANS, f"Duplicate scans: {some(names)} have the same voxels.")
+    findings.raise_refusals(root)
+    _note_label_doubts(values, labels, splits[config.split_index], findings)
     stats = {name: result.stats for name, result in checked.items()}
-    return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings.warnings))
+    return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings))
 
 
 def _check_cases(
@@ -103,10 +103,11 @@ def _overlaps(results: Mapping[str, CheckedCase | FaultyCase], labels: LabelSet,
     new = combinations - labels.value_of_combination().keys()
     if not new:
         return None
-    findings.warnings.append(
+    findings.add(
+        Code.MASKS_OVERLAP,
         f"Masks overlap ({some(sorted(' + '.join(sorted(each)) for each in new))}) in "
-        f"{counted(sum(bool(own & new) for own in found.values()), 'case')}, so the labels are regions. "
-        "To give each voxel one label, list them in data.mask_order, where a later one covers an earlier one."
+        f"{counted(sum(bool(own & new) for own in found.values()), 'case')}, so the labels are regions.",
+        "To give each voxel one label, list them in data.mask_order, where a later one covers an earlier one.",
     )
     return with_overlaps(labels, combinations)
 
@@ -128,12 +129,11 @@ def _check_channels(
     usual = max(frequency, key=lambda count: (frequency[count], count), default=1)
     names = declared or tuple(f"channel_{index}" for index in range(usual))
     expected = f"the dataset declares {len(names)} ({some(names)})" if declared else f"other cases have {usual}"
-    findings.faults += [
-        f"Case {name} ({some(cases[name].images)}) has {counted(count, 'channel')}, and {expected}. "
-        + ("Add the missing channel." if count < len(names) else "Remove the extra channel, or declare it.")
-        for name, count in counts.items()
-        if count != len(names)
-    ]
+    for name, count in counts.items():
+        if count != len(names):
+            fix = "Add the missing channel." if count < len(names) else "Remove the extra channel, or declare it."
+            has = f"Case {name} ({some(cases[name].images)}) has {counted(count, 'channel')}"
+            findings.fault(f"{has}, and {expected}. {fix}", name)
     return names
 
 
@@ -143,26 +143,29 @@ def _check_labels(
     known = {*labels.values, labels.ignore}
     for name, found in values.items():
         if undeclared := sorted(set(found) - known):
-            findings.faults.append(
+            findings.fault(
                 f"{cases[name].label} has the undeclared label value {some(undeclared)}; declared are "
-                f"{some(labels.values, 16)}. Fix the mask, name every value in data.labels, or set data.ignore_label."
+                f"{some(labels.values, 16)}. Fix the mask, name every value in data.labels, or set data.ignore_label.",
+                name,
             )
-    if not findings.faults and all(set(found) <= {0, labels.ignore} for found in values.values()):
-        findings.faults.append("Every label file is empty, so there is nothing to learn. Check that they are masks.")
+    if not findings.refusals and all(set(found) <= {0, labels.ignore} for found in values.values()):
+        findings.fault("Every label file is empty, so there is nothing to learn. Check that they are masks.")
 
 
-def _label_warnings(values: Mapping[str, Iterable[int]], labels: LabelSet, split: Split) -> list[str]:
-    warnings = []
+def _note_label_doubts(values: Mapping[str, Iterable[int]], labels: LabelSet, split: Split, findings: Findings) -> None:
     trained = {value for name in split.train for value in values[name]}
     if absent := [name for name, region in labels.structures.items() if trained.isdisjoint(region)]:
-        warnings.append(f"No training case has a voxel of {some(absent)}, so the network cannot learn that.")
+        message = f"No training case has a voxel of {some(absent)}, so the network cannot learn that."
+        findings.add(Code.UNTRAINED_LABEL, message)
     if empty := [name for name, found in values.items() if set(found) <= {0, labels.ignore}]:
-        warnings.append(f"The label is empty in {counted(len(empty), 'case')}: {some(empty)}.")
-    if lost := unpaintable_values(labels):
-        warnings.append(
-            f"Masks cannot show the label value {some(lost)}, where regions overlap. Declare a region for it."
+        message = f"The label is empty in {counted(len(empty), 'case')}: {some(empty)}."
+        findings.add(Code.EMPTY_LABEL, message, case=empty[0] if len(empty) == 1 else None)
+    if (order := labels.painting_order()) != sorted(order):
+        names = [list(labels.structures)[position] for position in order]
+        findings.add(
+            Code.REGION_ORDER,
+            f"In the declared order a region would cover one that it holds, so masks are painted as {some(names, 16)}.",
         )
-    return warnings
 
 
 def _duplicates(checked: Mapping[str, CheckedCase]) -> list[list[str]]:
@@ -170,8 +173,3 @@ def _duplicates(checked: Mapping[str, CheckedCase]) -> list[list[str]]:
     for name, result in checked.items():
         by_scan.setdefault(result.scan_digest, []).append(name)
     return [names for names in by_scan.values() if len(names) > 1]
-
-
-def _capped(warnings: list[str]) -> list[str]:
-    more = len(warnings) - _MOST_NOTES
-    return warnings[:_MOST_NOTES] + ([f"Not shown: {counted(more, 'more warning')} like these."] if more > 0 else [])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from medtrain.findings import Finding
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.masks import Legend, MaskFile
 
@@ -65,6 +66,11 @@ class CaseStats:
     labelled_outside_content: int
     intensity_percentiles: tuple[tuple[float, ...], ...]
     """The `PERCENTILES` of each channel, without the voxels at its lowest value, which may be padding."""
+    mask_channels: tuple[int, ...] = ()
+    label_channels: tuple[int, ...] = ()
+    """The mask channels that mark just the labelled voxels."""
+    copied_channels: tuple[tuple[int, int], ...] = ()
+    has_orientation: bool = True
 
     @property
     def content_shape(self) -> tuple[int, ...]:
@@ -87,4 +93,8 @@ class Dataset:
     channel_names: tuple[str, ...]
     labels: LabelSet
     splits: tuple[Split, ...]
-    warnings: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:  # TRANSITIONAL
+        return tuple(map(str, self.findings))

@@ -40,7 +40,16 @@ def declared_labels(own: Declaration | None, setting: Any, ignore: int | None) -
 
 def discovered_labels(values: Iterable[int], ignore: int | None) -> LabelSet:
     found = sorted(set(values) - {0, ignore})
-    return LabelSet({f"label_{value}": (value,) for value in found}, tuple(found), ignore)
+    return LabelSet({_plain_name(value): (value,) for value in found}, tuple(found), ignore)
+
+
+def is_unnamed(value: int, labels: LabelSet) -> bool:
+    """Whether the value was only found in the masks, and nobody has said what it means."""
+    return _plain_name(value) in labels.structures
+
+
+def _plain_name(value: int) -> str:
+    return f"label_{value}"
 
 
 def parse_labels(declaration: Declaration, ignore: int | None = None) -> LabelSet:
@@ -66,13 +75,6 @@ def parse_labels(declaration: Declaration, ignore: int | None = None) -> LabelSe
     # Regions are painted in order, so one that holds another has to come first.
     structures = dict(sorted(structures.items(), key=lambda entry: (-len(entry[1]), entry[1])))
     return LabelSet(structures, tuple(_own_value(values, structures) for values in structures.values()), ignore)
-
-
-def unpaintable_values(labels: LabelSet) -> list[int]:
-    """Values whose combination of regions no painted value has, so that a mask cannot show it."""
-    regions_of = {value: [value in values for values in labels.structures.values()] for value in labels.values[1:]}
-    shown = [regions_of[value] for value in (*labels.painted, *labels.overlaps)]
-    return [value for value, regions in regions_of.items() if regions not in shown]
 
 
 def _named_values(declaration: Declaration) -> list[tuple[str, tuple[int, ...]]]:

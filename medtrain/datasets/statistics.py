@@ -7,11 +7,12 @@ from pathlib import Path
 import cc3d
 import numpy as np
 
+from medtrain.datasets.channels import copied_channels, mask_channels, sample_of
 from medtrain.datasets.dataset import PERCENTILES, Case, CaseStats
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.references import paint_reference, read_reference
 from medtrain.datasets.sources import file_digest
 from medtrain.errors import UserError
+from medtrain.findings import Code, Finding, Findings
 from medtrain.imaging.content import content_box
 from medtrain.imaging.volumes import ReadOptions, Volume, read_image
 
@@ -20,7 +21,6 @@ _SAMPLE_POOL = 100_000
 _SLAB_VOXELS = 1 << 20
 _MOST_LABEL_VALUES = 2000
 _MOST_PARTS = 200
-_PLAUSIBLE_SPACING = (1e-4, 100.0)
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class CheckedCase:
     stats: CaseStats
     scan_digest: str
     """Of the voxels in RAS order, so a copy is known under another compression, data type or orientation."""
-    notes: tuple[str, ...]
+    notes: tuple[Finding, ...]
     combinations: tuple[tuple[str, ...], ...] = ()
     """Of structures that are stored one by one: the sets that some voxel belongs to."""
 
 
 @dataclass(frozen=True)
 class FaultyCase:
-    faults: tuple[str, ...]
+    faults: tuple[Finding, ...]
     label_values: tuple[int, ...]
     """Empty unless the label could be read."""
 
@@ -53,7 +53,7 @@ def check_case(case: Case, options: ReadOptions, ignore: int | None) -> CheckedC
     with findings.collecting():
         if case.legend is not None:
             if image is None:  # Contours have no grid without their scan.
-                return FaultyCase(tuple(findings.faults), ())
+                return FaultyCase(tuple(findings), ())
             painting = paint_reference(case, options, image.grid)
             combinations = tuple(sorted(tuple(sorted(combination)) for combination in painting.combinations))
             return replace(_measure(case, image, painting.volume, ignore), combinations=combinations)
@@ -61,7 +61,7 @@ def check_case(case: Case, options: ReadOptions, ignore: int | None) -> CheckedC
         if image is not None:
             return _measure(case, image, label, ignore)
     values = _label_statistics(label)[0] if label is not None and image is None else {}
-    return FaultyCase(tuple(findings.faults), tuple(values))
+    return FaultyCase(tuple(findings), tuple(values))
 
 
 def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> CheckedCase:
@@ -73,6 +73,7 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
     sample = _foreground_sample(image.voxels, label.voxels, ignore, stride=foreground // _SAMPLE_POOL + 1)
     labelled = (label.voxels != 0) & (label.voxels != (ignore or 0))
     content = content_box(image.voxels)
+    masks = mask_channels(image.voxels)
     stats = CaseStats(
         digest=file_digest(case),
         shape=image.grid.shape,
@@ -87,17 +88,12 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
         content=tuple((edge.start, edge.stop) for edge in content),
         labelled_outside_content=foreground - int(np.count_nonzero(labelled[content])),
         intensity_percentiles=tuple(map(intensity_percentiles, image.voxels)),
+        mask_channels=masks,
+        label_channels=tuple(index for index in masks if np.array_equal(image.voxels[index] != 0, label.voxels != 0)),
+        copied_channels=copied_channels(image.voxels),
+        has_orientation=not any(note.code is Code.NO_ORIENTATION for note in image.notes),
     )
-
-    notes = [*image.notes, *label.notes]
-    notes += [
-        f"Channel {channel} of case {case.name} is {low:g} everywhere."
-        for channel, (low, high) in enumerate(ranges)
-        if low == high
-    ]
-    if min(stats.spacing) < _PLAUSIBLE_SPACING[0] or max(stats.spacing) > _PLAUSIBLE_SPACING[1]:
-        notes.append(f"{case.images[0]} has {image.grid}. Check the unit in its header.")
-    return CheckedCase(stats, hashlib.sha256(image.voxels.data).hexdigest(), tuple(notes))
+    return CheckedCase(stats, hashlib.sha256(image.voxels.data).hexdigest(), (*image.notes, *label.notes))
 
 
 def _slabs(label: np.ndarray) -> list[slice]:
@@ -150,8 +146,7 @@ def _label_parts(label: np.ndarray) -> dict[int, tuple[int, ...]]:
 
 
 def intensity_percentiles(channel: np.ndarray) -> tuple[float, ...]:
-    # An odd step does not fall in with the length of a row, which is mostly even.
-    sample = channel.ravel()[:: channel.size // _SAMPLE_POOL | 1]
+    sample = sample_of(channel)
     above_padding = sample[sample > channel.min()]
     return tuple(np.percentile(above_padding if above_padding.size else sample, PERCENTILES).tolist())
 

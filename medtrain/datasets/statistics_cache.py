@@ -12,9 +12,11 @@ from medtrain.datasets.sources import FileState, file_states, legend_text
 from medtrain.datasets.statistics import CheckedCase, FaultyCase, check_case
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
+from medtrain.findings import Code, Finding
+from medtrain.findings.views import from_json, to_json
 from medtrain.imaging.volumes import ReadOptions
 
-FORMAT = 4
+FORMAT = 5
 """Part of each memo's key. Raise it when reading or measuring a case gives another result."""
 
 
@@ -32,7 +34,7 @@ def cached_check(case: Case, options: ReadOptions, ignore: int | None, folder: P
     if isinstance(fresh, CheckedCase):
         if file_states(case) != files:
             fault = f"A file of case {case.name} changed while it was read. Wait until the dataset is complete."
-            return FaultyCase((fault,), ())
+            return FaultyCase((Finding(Code.BAD_INPUT, fault),), ())
         with suppress(OSError):  # A full or read-only cache costs only time.
             _store(memo, fresh)
     return fresh
@@ -48,7 +50,8 @@ def _checksum(content: bytes) -> str:
 
 
 def _store(memo: Path, checked: CheckedCase) -> None:
-    content = json.dumps({"format": FORMAT, **vars(checked), "stats": vars(checked.stats)}).encode()
+    notes = [to_json(note) for note in checked.notes]
+    content = json.dumps({"format": FORMAT, **vars(checked), "stats": vars(checked.stats), "notes": notes}).encode()
     memo.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(memo) as stream:
         stream.write(_checksum(content).encode() + b"\n" + content)
@@ -63,7 +66,8 @@ def _load(memo: Path) -> CheckedCase | None:
         return None
     stored = json.loads(content)
     stats = CaseStats(**{name: _restored(value) for name, value in stored["stats"].items()})
-    return CheckedCase(stats, stored["scan_digest"], tuple(stored["notes"]), _restored(stored["combinations"]))
+    notes = tuple(map(from_json, stored["notes"]))
+    return CheckedCase(stats, stored["scan_digest"], notes, _restored(stored["combinations"]))
 
 
 def _restored(value: Any) -> Any:

@@ -21,6 +21,7 @@ from medtrain.distributed.spawn import spawn
 from medtrain.distributed.watchdog import Watchdog
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.findings import Code, warn
 from medtrain.platforms import why_gpu_is_unused
 
 T = TypeVar("T")
@@ -117,7 +118,11 @@ def _supervised(
 def _warn_of_unused_gpu(settings: LaunchConfig, device: torch.device) -> None:
     is_fallback = settings.device == "auto" and device.type == "cpu"
     if is_fallback and (reason := why_gpu_is_unused(torch.backends.cuda.is_built())):
-        console.warn(f"{reason}, so this job runs on the CPU. If you mean that, set launch.device or --device to cpu.")
+        warn(
+            Code.SLOW_PATH,
+            f"{reason}, so this job runs on the CPU.",
+            "If you mean that, set launch.device or --device to cpu.",
+        )
 
 
 def device_type(settings: LaunchConfig) -> str:

@@ -2,6 +2,7 @@
 
 from medtrain.findings.codes import Code, Outcome, accepted_codes
 from medtrain.findings.finding import Finding, Findings, Refused
+from medtrain.findings.record import stop
 from medtrain.findings.views import FILE_NAME, read_findings, show, warn, write_findings
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "accepted_codes",
     "read_findings",
     "show",
+    "stop",
     "warn",
     "write_findings",
 ]

@@ -46,6 +46,7 @@ class Code(Enum):
     NOT_HOUNSFIELD = REFUSED, "A CT is not in Hounsfield units."
     SPACING_UNIT = REFUSED, "The spacing in a header is in the wrong unit."
     SIDES_UNKNOWN = REFUSED, "The labels tell left from right, and a scan has no orientation."
+    MASK_CHANNEL = WARNED, "A channel holds a mask that may be meant as an input."
     ODD_SPACING = WARNED, "A scan's voxels and field of view are both unlike those of the other cases."
     ODD_FIELD_OF_VIEW = WARNED, "A scan shows much more or less than the other cases."
     COARSE_SCAN = WARNED, "A scan's voxels are much coarser than those of the other cases."
@@ -59,10 +60,11 @@ class Code(Enum):
     MASKS_OVERLAP = PUT_RIGHT, "Masks overlap, so the labels are regions."
     ODD_LABEL_VALUES = WARNED, "Two label values never meet, and may mean one structure."
     SWAPPED_LABELS = WARNED, "Two structures each have the other's usual place and size."
-    ODD_MASK = WARNED, "A mask lacks a usual structure, or has one of an unusual size or in many parts."
+    MISSING_STRUCTURE = WARNED, "A mask lacks a structure that the other cases have."
+    ODD_SIZE = WARNED, "A structure is far larger or smaller than in the other cases."
+    MANY_PARTS = WARNED, "A structure is in far more parts than in the other cases."
     EMPTY_LABEL = WARNED, "A label file has no labelled voxel."
     UNTRAINED_LABEL = WARNED, "No training case has a declared structure."
-    UNPAINTABLE_VALUE = WARNED, "Predicted masks cannot show a label value where regions overlap."
     STRUCTURE_UNUSED = WARNED, "A drawn structure belongs to no label."
 
     # Splits and scores
@@ -88,6 +90,8 @@ class Code(Enum):
     NO_EFFECT = WARNED, "An option or a part changes nothing, or less than it seems to."
 
     # Training
+    BAD_COMPONENT = REFUSED, "A loss, a transform or a network would run, and give a bad model."
+    ARITHMETIC_DOUBT = WARNED, "A layer's result in the chosen precision or layout differs from the plain one."
     COMPONENT_DOUBT = WARNED, "A loss, transform, schedule or handler may not do what was meant."
     SLOW_PATH = WARNED, "Training takes a slower path than it could."
     STEP_SKIPPED = WARNED, "A step that was not finite was skipped."

@@ -1,7 +1,7 @@
 """Findings on the console and in `findings.json`."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,14 @@ FILE_NAME = "findings.json"
 MOST_SHOWN = 20
 """Of one code."""
 _TITLES = {"error": "Refused", "accepted": "Accepted", "warning": "Warning", "info": "Note"}
+listeners: list[Callable[[list[Finding]], None]] = []
+"""Each gets all that is given to `show`."""
 
 
 def show(findings: Iterable[Finding]) -> None:
+    findings = list(findings)
+    for listener in listeners:
+        listener(findings)
     counts: Counter[Code] = Counter()
     for finding in findings:
         counts[finding.code] += 1

@@ -9,6 +9,7 @@ from torch import nn
 
 from medtrain import console
 from medtrain.distributed.world import World
+from medtrain.findings import Code, warn
 from medtrain.handlers.checkpoint import CheckpointWriter
 from medtrain.handlers.events import RunEvents
 from medtrain.runs.folder import RunDir, writing
@@ -49,7 +50,7 @@ class KeepBest:
             with suppress(Damaged):  # Then there is nothing to rebuild it from.
                 weights = read_weights(self._run.checkpoint(self.step))
                 write_checkpoint(self._path, {"step": self.step, "dice": self.dice, "network": weights})
-                console.warn(f"{error} It is written again from the checkpoint of step {self.step}.")
+                warn(Code.RESUME_DOUBT, f"{error} It is written again from the checkpoint of step {self.step}.")
 
     def _forget_what_was_undone(self, trainer: SupervisedTrainer) -> None:
         """A run that falls back to an older checkpoint may find weights from the steps after it."""
@@ -66,7 +67,7 @@ class KeepBest:
             cause = f"{self._path} is from step {step}, and the run goes on from step {last_step}."
         except Damaged as error:
             cause = str(error)
-        console.warn(f"{cause} It is removed, and the next validation chooses the best weights anew.")
+        warn(Code.RESUME_DOUBT, f"{cause} It is removed, and the next validation chooses the best weights anew.")
         with writing(self._path):
             self._path.unlink()
         return True

@@ -14,8 +14,8 @@ Combination = frozenset[str]
 class LabelSet:
     """The structures to segment. Value 0 is background.
 
-    A structure is one label value, or several that make a region. Regions may overlap; they are painted in order,
-    so a later one covers an earlier one.
+    A structure is one label value, or several that make a region. Regions may overlap; a later one is painted
+    over an earlier one, unless it holds all of that one.
     """
 
     structures: dict[str, tuple[int, ...]]
@@ -66,15 +66,34 @@ class LabelSet:
         if activation == "softmax":
             return np.array(self.values, dtype=self.mask_dtype)[probabilities.argmax(axis=0)]
         mask = np.zeros(probabilities.shape[1:], dtype=self.mask_dtype)
-        for value, probability in zip(self.painted, probabilities, strict=True):
-            mask[probability > 0.5] = value
-        if self.overlaps:
+        for output in self.painting_order():
+            mask[probabilities[output] > 0.5] = self.painted[output]
+        if combined := self._unpainted_values():
             found = probabilities > 0.5
             count = found.sum(axis=0, dtype=np.uint16)
-            for value in self.overlaps:
+            for value in combined:
                 members = [value in values for values in self.structures.values()]
                 mask[(count == sum(members)) & found[members].all(axis=0)] = value
         return mask
+
+    def painting_order(self) -> list[int]:
+        """The structures' positions as they are declared, but with each before any that it would paint out."""
+        regions = [set(values) for values in self.structures.values()]
+        order: list[int] = []
+        for position, region in enumerate(regions):
+            inner = [place for place, earlier in enumerate(order) if regions[earlier] < region]
+            order.insert(min(inner, default=len(order)), position)
+        return order
+
+    def _unpainted_values(self) -> list[int]:
+        """One value for each combination of structures that painting them in order does not give."""
+        value_of = self.value_of_combination()
+        names, order = list(self.structures), self.painting_order()
+        return [
+            value
+            for members, value in value_of.items()
+            if value != next(self.painted[output] for output in reversed(order) if names[output] in members)
+        ]
 
     def absent_from(self, values: Iterable[int]) -> tuple[str, ...]:
         """The structures that have none of these label values."""

@@ -1,15 +1,24 @@
-"""Why a mask should not be trusted: its scan is unlike the training data, or it is unlike the training labels."""
+"""Why a scan should get no mask, or why its mask should not be trusted."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from medtrain.findings import Code, Finding, Findings
+from medtrain.findings import Code, Finding
 from medtrain.imaging.content import content_box
 from medtrain.imaging.volumes import Volume
-from medtrain.planning.plan import Normalization, Plan
-from medtrain.screening.comparison import content_oddities, geometry_oddities, intensity_oddities, structure_oddities
-from medtrain.screening.measures import Intensities, ScanMeasures, StructureMeasures, neighbour_correlation
+from medtrain.planning.plan import Plan
+from medtrain.planning.screening import names_modality, scalings_of, unknown_sides
+from medtrain.screening.comparison import (
+    FIX_SPACING,
+    FIX_UNITS,
+    content_findings,
+    geometry_findings,
+    intensity_findings,
+    structure_findings,
+)
+from medtrain.screening.hounsfield import misses_window
+from medtrain.screening.measures import ScanMeasures, StructureMeasures, neighbour_correlation
 from medtrain.screening.profile import merged, number
 from medtrain.text import by
 
@@ -17,14 +26,16 @@ TRAINING = "the training cases"
 NOISE_CORRELATION = 0.03
 SMALLEST_SHARE_OF_PATCH = 1 / 8
 COARSEST_OVER_PLAN = 3
-NARROWEST_SHARE_OF_WINDOW = 0.05
+UNIT_OVER_PLAN = 6
+"""The nearest other unit is 10 times off, and a plan's spacing is near its scans' own."""
 
 
 class Screen:
-    """For one plan, or those of an ensemble. If none has a profile, only the checks that need none are made."""
+    """For one plan, or those of an ensemble. If none has a profile, a scan is compared with the plan itself."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plan = plans[0]
+        self._scalings = scalings_of(self._plan.normalization)
         self._trained_on = sorted({plan.nnunet.trained_on for plan in plans if plan.nnunet and plan.nnunet.trained_on})
         # A profile lists the structures in the order of its own plan.
         alike = [plan for plan in plans if list(plan.labels.structures) == list(plans[0].labels.structures)]
@@ -33,30 +44,35 @@ class Screen:
 
     def scan_findings(self, scan: Volume) -> list[Finding]:
         """What reading the scan has shown, and how it is unlike the training cases."""
-        found = Findings()
-        found.extend(scan.notes)
-        texts = self.scan_warnings(scan.voxels, scan.grid.spacing)
-        return [*found, *(Finding(Code.ODD_INTENSITIES, text) for text in texts)]
+        found = list(scan.notes)
+        if any(note.code is Code.NO_ORIENTATION for note in found):
+            found += unknown_sides(self._plan.labels)
+        return found + self.voxel_findings(scan.voxels, scan.grid.spacing)
+
+    def voxel_findings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[Finding]:
+        """For C×X×Y×Z voxels as they were read."""
+        scan, profile = ScanMeasures.of_voxels(voxels, spacing), self._profile
+        found = [*self._content(scan), *self._noise(voxels, scan)]
+        if profile is None:
+            return [*found, *self._size_against_plan(scan), *self._intensities_against_plan(scan)]
+        return [
+            *found,
+            *geometry_findings(scan, profile, TRAINING),
+            *intensity_findings(scan, profile, self._plan.channel_names, self._scalings, TRAINING),
+        ]
 
     def mask_findings(self, structures: Sequence[StructureMeasures]) -> list[Finding]:
-        return [Finding(Code.ODD_MASK, text) for text in self.mask_warnings(structures)]
+        if self._profile is None:
+            return []
+        return list(structure_findings(structures, self._profile, list(self._plan.labels.structures), TRAINING))
 
-    def scan_warnings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[str]:
-        """For C×X×Y×Z voxels as they were read."""
-        plan, profile = self._plan, self._profile
-        scan = ScanMeasures.of_voxels(voxels, spacing, plan.labels)
-        warnings = [oddity.text for oddity in content_oddities(scan, profile, plan.channel_names)]
-        warnings += self._noise(voxels, scan)
-        if profile is None:
-            return [*warnings, *self._size_against_plan(scan), *self._intensities_against_plan(scan)]
-        units_matter = [each.scheme in ("ct", "none") for each in plan.normalization]
-        oddities = [
-            *geometry_oddities(scan, profile, TRAINING),
-            *intensity_oddities(scan, profile, plan.channel_names, units_matter, TRAINING),
-        ]
-        return warnings + [oddity.text for oddity in oddities]
+    def scan_warnings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[str]:  # TRANSITIONAL
+        return [each.message for each in self.voxel_findings(voxels, spacing)]
 
-    def orientation_warnings(self, orientation: str) -> list[str]:
+    def mask_warnings(self, structures: Sequence[StructureMeasures]) -> list[str]:  # TRANSITIONAL
+        return [each.message for each in self.mask_findings(structures)]
+
+    def orientation_warnings(self, orientation: str) -> list[str]:  # TRANSITIONAL
         return [
             f"It is stored as {orientation}, and the model was trained on {wanted} files and does not turn scans, so "
             f"sides may be swapped. Import the model with --orientation {wanted}."
@@ -64,42 +80,56 @@ class Screen:
             if wanted != orientation
         ]
 
-    def mask_warnings(self, structures: Sequence[StructureMeasures]) -> list[str]:
+    def _content(self, scan: ScanMeasures) -> Iterator[Finding]:
+        names = self._plan.channel_names
         if self._profile is None:
-            return []
-        names = list(self._plan.labels.structures)
-        return [oddity.text for oddity in structure_oddities(structures, self._profile, names, TRAINING)]
+            # A network may well take a mask beside its scans, but hardly masks alone, or one that is named like a scan.
+            has_image = any(channel.is_image for channel in scan.channels)
+            priors = {index for index, name in enumerate(names) if has_image and not names_modality(name)}
+            for index in priors:
+                if scan.channels[index].is_mask:
+                    yield Finding(Code.MASK_CHANNEL, f"Channel {names[index]} holds a mask and not a scan.")
+            yield from content_findings(scan, names, may_be_mask=priors)
+            return
+        usual = list(enumerate(self._profile.channels))
+        yield from content_findings(
+            scan,
+            names,
+            may_be_mask={index for index, each in usual if each.may_be_mask},
+            may_be_blank={index for index, each in usual if each.may_be_blank or not each.spread.cases},
+            may_be_copy={index for index, each in usual if each.may_be_copy},
+        )
 
-    def _noise(self, voxels: np.ndarray, scan: ScanMeasures) -> Iterator[str]:
+    def _noise(self, voxels: np.ndarray, scan: ScanMeasures) -> Iterator[Finding]:
         content = voxels[:, *content_box(voxels)]
         images = [channel for channel, measures in zip(content, scan.channels, strict=True) if measures.is_image]
         # One noisy channel, such as a phase image, is normal.
         if images and all(neighbour_correlation(channel) < NOISE_CORRELATION for channel in images):
-            yield "It looks like noise: neighbouring voxels have nothing in common."
+            yield Finding(Code.NOISE, "It looks like noise: neighbouring voxels have nothing in common.")
 
-    def _size_against_plan(self, scan: ScanMeasures) -> Iterator[str]:
+    def _size_against_plan(self, scan: ScanMeasures) -> Iterator[Finding]:
         plan = self._plan
-        share_of_patch = np.divide(scan.extent, np.multiply(plan.patch_size, plan.spacing))
-        is_tiny = all(share_of_patch[np.array(plan.patch_size) > 1] < SMALLEST_SHARE_OF_PATCH)
-        if is_tiny or all(np.divide(scan.spacing, plan.spacing) > COARSEST_OVER_PLAN):
-            yield (
-                f"Its voxels of {by(scan.spacing)} mm make it {by(scan.extent)} mm large, and the network works at "
-                f"{by(plan.spacing)} mm. The spacing in its header is probably wrong, or in other units."
-            )
+        coarseness = np.divide(scan.spacing, plan.spacing)
+        patches = np.divide(scan.extent, np.multiply(plan.patch_size, plan.spacing))[np.array(plan.patch_size) > 1]
+        evidence = (
+            f"Its voxels of {by(scan.spacing)} mm make it {by(scan.extent)} mm large, and the network works at "
+            f"{by(plan.spacing)} mm."
+        )
+        is_shrunk = np.median(coarseness) < 1 / UNIT_OVER_PLAN and all(patches < 1)
+        is_blown_up = np.median(coarseness) > UNIT_OVER_PLAN and all(patches > UNIT_OVER_PLAN / 2)
+        if is_shrunk or is_blown_up:
+            yield Finding(Code.SPACING_UNIT, f"{evidence} The spacing in its header is in another unit.", FIX_SPACING)
+        elif all(patches < SMALLEST_SHARE_OF_PATCH) or all(coarseness > COARSEST_OVER_PLAN):
+            yield Finding(Code.ODD_SPACING, f"{evidence} The spacing in its header may be wrong.")
 
-    def _intensities_against_plan(self, scan: ScanMeasures) -> Iterator[str]:
-        plan = self._plan
-        for name, channel, window in zip(plan.channel_names, scan.channels, plan.normalization, strict=True):
-            if window.scheme == "ct" and channel.is_image and _misses(channel, window):
-                yield (
+    def _intensities_against_plan(self, scan: ScanMeasures) -> Iterator[Finding]:
+        for name, channel, scaling in zip(self._plan.channel_names, scan.channels, self._scalings, strict=True):
+            if scaling.window and channel.is_image and misses_window(channel, *scaling.window):
+                low, high = map(number, scaling.window)
+                yield Finding(
+                    Code.NOT_HOUNSFIELD,
                     f"The intensities of channel {name} run from {number(channel.lowest)} to "
-                    f"{number(channel.highest)}, and the network looks at {number(window.low)} to "
-                    f"{number(window.high)}. They are probably not in Hounsfield units."
+                    f"{number(channel.highest)}, and the network looks at {low} to {high}. They are not in the units "
+                    "of the training cases, which for a CT are Hounsfield units.",
+                    FIX_UNITS,
                 )
-
-
-def _misses(channel: Intensities, window: Normalization) -> bool:
-    """The window holds the labelled tissues of the training cases, and any scan of them reaches well into it."""
-    is_narrow = channel.highest - channel.lowest < NARROWEST_SHARE_OF_WINDOW * (window.high - window.low)
-    is_outside = channel.highest < window.low or channel.percentiles[0] > window.high
-    return is_narrow or is_outside or window.low < 0 <= channel.lowest

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from medtrain import console, heartbeat
+from medtrain import heartbeat
 from medtrain.config.schema import Config, TrainerConfig
+from medtrain.findings import Code, warn
 from medtrain.nn.layout import is_channels_last
 from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.precision import autocast_dtype
@@ -57,9 +58,12 @@ def sound_layer_settings(
     for changes in fallbacks:
         if not fault_with(**changes):
             named = " and ".join(f"trainer.{name}={str(value).lower()}" for name, value in changes.items())
-            console.warn(f"{fault}. medtrain falls back on {named}, which is slower and may need more memory.")
+            warn(Code.SLOW_PATH, f"{fault}. medtrain falls back on {named}, which is slower and may need more memory.")
             return replace(settings, **changes)
-    console.warn(f"{fault}, so the result may be wrong. Try trainer.channels_last=false and trainer.precision=fp32.")
+    warn(
+        Code.ARITHMETIC_DOUBT,
+        f"{fault}, so the result may be wrong. Try trainer.channels_last=false and trainer.precision=fp32.",
+    )
     return settings
 
 

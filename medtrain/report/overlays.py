@@ -81,7 +81,7 @@ def _overlay(rank: str, case: CaseScores, run: Run, data_root: Path | None, trus
     spacing = scan.grid.spacing
     mask = _segment(trained, *preprocess(scan.voxels, spacing, plan))
 
-    notes = list(scan.notes)
+    notes = [str(note) for note in scan.notes]
     again = score_case(case.name, mask, reference, spacing, plan.labels, surfaces=False, unknown=files.unknown)
     dice = CaseScores(case.name, {score.label: score for score in again}).dice or 0.0
     if abs(dice - (case.dice or 0.0)) > _DICE_ROUNDING:

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import medtrain
 from medtrain import console
 from medtrain.files import write_text, writing_out
+from medtrain.findings import Code, warn
 from medtrain.imaging.colours import colour, run_colour
 from medtrain.report.charts import learning_charts, spread_by_label, spread_by_study
 from medtrain.report.comparison import FEWEST_SUBJECTS, compare_all
@@ -37,7 +38,7 @@ def write_report(
     galleries = {study: make_gallery(study, data_root, trust_code) for study in drawn}
     for study, gallery in galleries.items():
         for obstacle in gallery.obstacles:
-            console.warn(f"Overlays of {study.name} are left out. {obstacle}")
+            warn(Code.OUTPUT_INCOMPLETE, f"Overlays of {study.name} are left out. {obstacle}")
     page = _render(studies, ranking, galleries, images)
     with writing_out(out):
         write_text(out, page)

@@ -11,6 +11,7 @@ from typing import Any
 from medtrain.config.layers import read_yaml
 from medtrain.errors import UserError
 from medtrain.files import read_text
+from medtrain.findings import Code, Finding, read_findings
 from medtrain.report.curves import Curves, read_curves
 from medtrain.runs.folder import RunDir
 from medtrain.scoring.metrics import Score
@@ -20,6 +21,7 @@ from medtrain.scoring.table import read_cases
 COMPLETED = "completed"
 UNFINISHED = "unfinished"
 """Still going, or killed with no time to write a summary."""
+_GRAVEST_FIRST = ("error", "accepted", "warning", "info")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,16 @@ class Study:
     def has_seen_its_cases(self) -> bool:
         """As under `data.fold=all`, where the scores are no test."""
         return any(run.summary.get("cases_also_trained_on") for run in self.runs)
+
+    @cached_property
+    def findings(self) -> dict[tuple[str, Code], list[Finding]]:
+        """By severity and code, the gravest first. Each is there once, though every fold has those of the dataset."""
+        folders = dict.fromkeys([self.path, *(run.folder.path for run in self.runs)])
+        found = dict.fromkeys(finding for folder in folders for finding in read_findings(folder))
+        by_kind: dict[tuple[str, Code], list[Finding]] = {}
+        for finding in sorted(found, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)):
+            by_kind.setdefault((finding.severity, finding.code), []).append(finding)
+        return by_kind
 
     @cached_property
     def cases(self) -> list[CaseScores]:

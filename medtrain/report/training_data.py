@@ -7,6 +7,7 @@ from medtrain.config.schema import Config, DataConfig, SyntheticConfig
 from medtrain.config.settings import check_limits
 from medtrain.datasets.dataset import Dataset
 from medtrain.errors import UserError
+from medtrain.findings import Code, Outcome
 from medtrain.report.studies import Run
 from medtrain.runs.weights import checksum
 from medtrain.training.experiment import data_fingerprint, open_dataset
@@ -53,6 +54,8 @@ def _data_config(run: Run) -> DataConfig:
             split=str(run.folder.split),
             synthetic=SyntheticConfig(**stored["synthetic"]),
         )
+        # The fingerprint shows that this is what the run has trained on, whatever is wrong with it.
+        config.accept = [str(code) for code in Code if code.outcome is Outcome.REFUSED]
         config.root = config.root and str(config.root)
         check_limits(Config(data=config))
     except (KeyError, TypeError):

@@ -1,12 +1,14 @@
 """How one scan, or one mask, differs from a profile, and what probably happened to it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
+from medtrain.findings import Code, Finding
+from medtrain.screening.hounsfield import is_not_hounsfield, misses_window
 from medtrain.screening.measures import Intensities, ScanMeasures, StructureMeasures
 from medtrain.screening.profile import (
     AIR_HOUNSFIELD,
@@ -26,48 +28,74 @@ from medtrain.text import by, some
 FIELD_OF_VIEW_FACTOR = 1.6
 COARSER_FACTOR = 1.8
 UNIT_FACTOR = 4
-"""No kind of scanning explains a voxel and a field of view that are both off by this much."""
+"""No kind of scanning explains a voxel and a field of view that are both off by this much, along two axes."""
+ONE_AXIS_FACTORS = 2.5, 50
+"""The same for one axis, to raise a doubt and to be sure. Slices vary much in thickness and in number."""
+SMALLEST_BODY_MM, LARGEST_BODY_MM = 2, 3000
 FEWEST_TO_EXPECT = 5
 """A structure is missed only if this many cases all had it."""
 
+FIX_SPACING = "Write the spacing into its header in millimetres."
+FIX_UNITS = "Convert the scan again from its source, with the slope and intercept applied and no window."
+
 
 @dataclass(frozen=True)
-class Oddity:
-    kind: str
-    text: str
-    is_certain: bool = False
-    """Whether it is a mistake even if many cases of a dataset have it."""
+class Scaling:
+    """How the network is given a channel."""
+
+    units_matter: bool
+    """Whether it is scaled by constants, and not by each scan's own statistics."""
+    window: tuple[float, float] | None = None
 
 
-def geometry_oddities(scan: ScanMeasures, profile: Profile, others: str) -> Iterator[Oddity]:
+def geometry_findings(scan: ScanMeasures, profile: Profile, others: str) -> Iterator[Finding]:
     """`others` is what the sentence calls the profile's cases."""
 
-    def spacing_sides(factor: float) -> np.ndarray:
-        return _sides(profile.spacing, scan.spacing, factor)
+    def scaled_axes(spacing_factor: float, extent_factor: float) -> int:
+        """How many have both their voxels and their length too large, or both too small."""
+        spacing = _sides(profile.spacing, scan.spacing, spacing_factor)
+        agrees = scan.has_depth & (spacing == _sides(profile.extent, scan.extent, extent_factor))
+        return max(np.count_nonzero(agrees & (spacing == side)) for side in (-1, 1))
 
-    def extent_sides(factor: float) -> np.ndarray:
-        return _sides(profile.extent, scan.extent, factor)
-
-    extent = by(tuple(float(number(size)) for size in scan.extent))
-    if (spacing_sides(SPACING_FACTOR) * extent_sides(EXTENT_FACTOR) > 0).any():
-        yield Oddity(
-            "header",
+    doubtful, sure = ONE_AXIS_FACTORS
+    has_no_spacing = np.allclose(scan.spacing, 1)
+    is_certain = scaled_axes(UNIT_FACTOR, UNIT_FACTOR) >= (1 if has_no_spacing else 2) or scaled_axes(sure, sure)
+    extent = _extent(scan)
+    if is_certain or scaled_axes(SPACING_FACTOR, EXTENT_FACTOR) >= 2 or scaled_axes(doubtful, doubtful):
+        yield Finding(
+            Code.SPACING_UNIT if is_certain else Code.ODD_SPACING,
             f"Its voxels of {by(scan.spacing)} mm make it {extent} mm large, and {others} have voxels of "
             f"{_box(profile.spacing)} mm. {_header_cause(scan.spacing, profile)}",
-            is_certain=bool((spacing_sides(UNIT_FACTOR) * extent_sides(UNIT_FACTOR) > 0).any()),
+            FIX_SPACING if is_certain else "",
         )
-    elif extent_sides(FIELD_OF_VIEW_FACTOR).any():
-        yield Oddity(
-            "field of view",
+    elif _sides(profile.extent, scan.extent, FIELD_OF_VIEW_FACTOR).any():
+        yield Finding(
+            Code.ODD_FIELD_OF_VIEW,
             f"Its field of view is {extent} mm, and that of {others} is {_box(profile.extent)} mm. It may show "
             "another part of the body, be cropped otherwise, or have its axes mixed up.",
         )
-    elif (spacing_sides(COARSER_FACTOR) > 0).any():
+    elif (_sides(profile.spacing, scan.spacing, COARSER_FACTOR) > 0).any():
         # Finer voxels do no harm, since every scan is resampled.
-        yield Oddity(
-            "resolution",
+        yield Finding(
+            Code.COARSE_SCAN,
             f"Its voxels of {by(scan.spacing)} mm are much coarser than the {_box(profile.spacing)} mm of {others}.",
         )
+
+
+def impossible_size(scan: ScanMeasures, is_of_body: bool) -> Iterator[Finding]:
+    """This needs no other case. A scan that is not known to be of a body may be a microscope's."""
+    lengths = np.array(scan.extent)[scan.has_depth]
+    is_huge = np.count_nonzero(lengths > LARGEST_BODY_MM) >= 2
+    if is_huge or (len(lengths) >= 2 and lengths.max() < SMALLEST_BODY_MM):
+        yield Finding(
+            Code.SPACING_UNIT if is_huge or is_of_body else Code.ODD_SPACING,
+            f"Its voxels of {by(scan.spacing)} mm make it {_extent(scan)} mm large.",
+            "Check the unit of the spacing in its header.",
+        )
+
+
+def _extent(scan: ScanMeasures) -> str:
+    return by(tuple(float(number(size)) for size in scan.extent))
 
 
 def _sides(ranges: Sequence[Range], sizes: Sequence[float], factor: float) -> np.ndarray:
@@ -90,56 +118,78 @@ def _header_cause(spacing: Sequence[float], profile: Profile) -> str:
     return "The spacing in its header is probably wrong."
 
 
-def content_oddities(scan: ScanMeasures, profile: Profile | None, names: Sequence[str]) -> Iterator[Oddity]:
-    """Channels that are no picture of their own. Most of these need no profile."""
+def content_findings(
+    scan: ScanMeasures,
+    names: Sequence[str],
+    may_be_mask: Container[int] = (),
+    may_be_blank: Container[int] = (),
+    may_be_copy: Container[int] = (),
+) -> Iterator[Finding]:
+    """Channels that are no picture of their own."""
+    fix = "Give the scan itself in its place."
     if all(channel.is_blank for channel in scan.channels):
-        yield Oddity("blank", f"It is blank: every voxel is {number(scan.channels[0].lowest)}.")
+        yield Finding(Code.BLANK_CHANNEL, f"It is blank: every voxel is {number(scan.channels[0].lowest)}.", fix)
         return
     for index, (name, channel) in enumerate(zip(names, scan.channels, strict=True)):
-        if channel.is_blank and not (profile and profile.channels[index].may_be_blank):
-            yield Oddity("blank", f"Channel {name} is blank: every voxel is {number(channel.lowest)}.")
-        # A network may well take a mask beside its scans, but hardly masks alone.
-        mask_is_usual = profile.channels[index].may_be_mask if profile else any(c.is_image for c in scan.channels)
-        if channel.is_mask and not mask_is_usual:
-            yield Oddity("mask", f"Channel {name} has so few different values that it is probably a mask, not a scan.")
-    for first, copy in scan.copies():
-        if not (profile and profile.channels[copy].may_be_copy):
-            yield Oddity("copy", f"Channel {names[copy]} is a copy of channel {names[first]}.")
+        if channel.is_blank and index not in may_be_blank:
+            yield Finding(Code.BLANK_CHANNEL, f"Channel {name} is blank: every voxel is {number(channel.lowest)}.", fix)
+        if channel.is_mask and index not in may_be_mask:
+            message = f"Channel {name} has so few different values that it holds a mask, not a scan."
+            yield Finding(Code.MASK_AS_SCAN, message, fix)
+    for first, copy in scan.copies:
+        if copy not in may_be_copy and scan.channels[copy].is_image:
+            message = f"Channel {names[copy]} is a copy of channel {names[first]}."
+            yield Finding(Code.COPIED_CHANNEL, message, "Give each channel its own file.")
 
 
-def intensity_oddities(
-    scan: ScanMeasures, profile: Profile, names: Sequence[str], units_matter: Sequence[bool], others: str
-) -> Iterator[Oddity]:
-    """Units matter in a channel that is scaled by constants, and not by each scan's own statistics."""
-    copies = {index for pair in scan.copies() for index in pair}
+def intensity_findings(
+    scan: ScanMeasures, profile: Profile, names: Sequence[str], scalings: Sequence[Scaling], others: str
+) -> Iterator[Finding]:
+    copies = {index for pair in scan.copies for index in pair}
     pending = [index for index, channel in enumerate(scan.channels) if channel.is_image and index not in copies]
     pending = [index for index in pending if profile.channels[index].spread.cases]
     for one, other in combinations(list(pending), 2):
         if {one, other} <= set(pending) and _are_swapped(scan, profile, one, other):
             pending = [index for index in pending if index not in (one, other)]
-            yield Oddity(
-                "swap",
+            yield Finding(
+                Code.SWAPPED_CHANNELS,
                 f"Channel {names[one]} looks like {names[other]} in {others}, and {names[other]} like {names[one]}. "
                 "Their files are probably swapped.",
+                f"Give the channels in the order {some(names, 16)}.",
             )
     for index in pending:
-        channel, usual = scan.channels[index], profile.channels[index]
-        subject = "Its intensities" if len(names) == 1 else f"The intensities of channel {names[index]}"
-        if units_matter[index] and _has_other_units(channel, usual):
-            cause = "not in Hounsfield units, but shifted, rescaled or windowed"
-            yield Oddity(
-                "units",
-                f"{subject} run from {number(channel.lowest)} to {number(channel.highest)}, with a median of "
-                f"{number(channel.percentiles[2])}, and {others} have a median of {usual.percentiles[2]}. "
-                f"They are probably {cause if usual.is_hounsfield else 'in other units'}.",
-                is_certain=usual.is_hounsfield,
-            )
+        channel, usual, scaling = scan.channels[index], profile.channels[index], scalings[index]
+        if scaling.units_matter and _has_other_units(channel, usual):
+            if usual.is_hounsfield:
+                is_certain = is_not_hounsfield(channel, usual)
+            else:
+                is_certain = scaling.window is not None and misses_window(channel, *scaling.window)
+            code = Code.NOT_HOUNSFIELD if is_certain else Code.ODD_INTENSITIES
+            yield units_finding(code, channel, usual, names, index, others)
         elif _has_other_histogram(channel, usual):
-            yield Oddity(
-                "histogram",
-                f"{subject} are distributed unlike those of {others}. It may be another modality or sequence, "
-                "or be preprocessed otherwise.",
+            yield Finding(
+                Code.ODD_INTENSITIES,
+                f"{_subject(names, index)} are distributed unlike those of {others}. It may be another modality or "
+                "sequence, or be preprocessed otherwise.",
             )
+
+
+def units_finding(
+    code: Code, channel: Intensities, usual: ChannelProfile, names: Sequence[str], index: int, others: str
+) -> Finding:
+    cause = "not in Hounsfield units, but shifted, rescaled or windowed" if usual.is_hounsfield else "in other units"
+    is_certain = code is Code.NOT_HOUNSFIELD
+    return Finding(
+        code,
+        f"{_subject(names, index)} run from {number(channel.lowest)} to {number(channel.highest)}, with a median of "
+        f"{number(channel.percentiles[2])}, and {others} have a median of {usual.percentiles[2]}. "
+        f"They {'are' if is_certain else 'may be'} {cause}.",
+        FIX_UNITS if is_certain else "",
+    )
+
+
+def _subject(names: Sequence[str], index: int) -> str:
+    return "Its intensities" if len(names) == 1 else f"The intensities of channel {names[index]}"
 
 
 def _has_other_units(channel: Intensities, usual: ChannelProfile) -> bool:
@@ -173,6 +223,8 @@ def _are_swapped(scan: ScanMeasures, profile: Profile, one: int, other: int) -> 
         swapped = _misfit(a, usual_b, with_units) + _misfit(b, usual_a, with_units)
         if min(as_given) > 1 and swapped < sum(as_given) / 4:
             return True
+        if swapped > 2 + 4 * sum(as_given):
+            return False  # The histograms are plainly in the right order, whatever the units.
     return False
 
 
@@ -189,9 +241,9 @@ def _misfit(channel: Intensities, usual: ChannelProfile, with_units: bool) -> fl
     )
 
 
-def structure_oddities(
+def structure_findings(
     structures: Sequence[StructureMeasures], profile: Profile, names: Sequence[str], others: str
-) -> Iterator[Oddity]:
+) -> Iterator[Finding]:
     missing, sizes, pieces = [], [], []
     for name, found, usual in zip(names, structures, profile.structures, strict=True):
         volumes = usual.millilitres
@@ -207,8 +259,8 @@ def structure_oddities(
         if found.parts > 2 * usual.most_parts + 2:
             pieces.append(f"{name} has {found.parts} against at most {usual.most_parts}")
     if missing:
-        yield Oddity("missing", f"The mask has no {some(missing)}, which {others} have.")
+        yield Finding(Code.MISSING_STRUCTURE, f"The mask has no {some(missing)}, which {others} have.")
     if sizes:
-        yield Oddity("size", f"Sizes in the mask are unlike those in {others}: {some(sizes, 4)}.")
+        yield Finding(Code.ODD_SIZE, f"Sizes in the mask are unlike those in {others}: {some(sizes, 4)}.")
     if pieces:
-        yield Oddity("parts", f"The mask is in more parts than those of {others}: {some(pieces, 4)}.")
+        yield Finding(Code.MANY_PARTS, f"The mask is in more parts than those of {others}: {some(pieces, 4)}.")

@@ -7,6 +7,8 @@ from itertools import combinations
 import numpy as np
 
 from medtrain.datasets.dataset import CaseStats
+from medtrain.datasets.declarations import is_unnamed
+from medtrain.findings import Code, Finding
 from medtrain.imaging.labels import LabelSet
 from medtrain.screening.profile import is_rare
 from medtrain.text import counted, some
@@ -14,26 +16,34 @@ from medtrain.text import counted, some
 FEWEST_CASES = 5
 MANY_VALUES = 16
 SOLID_RUN_VOXELS = 2
+SCATTERED_PARTS = 30
+WHITE = (255, 65535)
+"""What a tool that saves masks as pictures writes for a structure."""
 SAME_STRUCTURE_FACTOR = 2.5
 _LEAST_DEVIATIONS = (0.02, 0.02, 0.02, 0.1)
 """Of the difference between two structures: in position along each axis, and in the logarithm of the volume."""
 _MAD_TO_DEVIATION = 1.48
 
 
-def scans_as_masks(cases: Mapping[str, CaseStats]) -> dict[str, str]:
-    """A sentence for each case whose label has many values that are scattered, where structures would be solid."""
-    sentences = {}
+def scans_as_masks(cases: Mapping[str, CaseStats], labels: LabelSet) -> Iterator[Finding]:
+    """The cases whose label has many unnamed values that are scattered, where structures would be solid."""
     for name, case in cases.items():
-        runs = [max(np.divide(lengths, case.spacing)) for lengths in case.label_thickness.values()]
-        if len(runs) > MANY_VALUES and np.median(runs) < SOLID_RUN_VOXELS:
-            sentences[name] = (
-                f"Its label has {len(runs)} different values, scattered from voxel to voxel. It is probably a scan "
-                "and not a mask, or was resampled with interpolation."
+        values = [value for value in case.label_thickness if is_unnamed(value, labels)]
+        if len(values) <= MANY_VALUES:
+            continue
+        runs = [max(np.divide(case.label_thickness[value], case.spacing)) for value in values]
+        parts = [len(case.label_parts[value]) for value in values]
+        if np.median(runs) < SOLID_RUN_VOXELS or np.median(parts) >= SCATTERED_PARTS:
+            yield Finding(
+                Code.SCAN_AS_MASK,
+                f"Its label has {len(values)} different values, scattered from voxel to voxel. It is a scan and not "
+                "a mask, or was resampled with interpolation.",
+                "Give the mask as it was drawn.",
+                name,
             )
-    return sentences
 
 
-def renumbered_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> Iterator[str]:
+def renumbered_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> Iterator[Finding]:
     """Two values that never meet in a case, and between them stand for a structure of one size in every case."""
     having = {value: [name for name in cases if value in cases[name].label_voxels] for value in labels.values[1:]}
     sizes = {
@@ -43,25 +53,39 @@ def renumbered_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> I
     }
     labelled = {name for names in having.values() for name in names}
     holders = {value: set(having[value]) for value in sizes}
+    regions = [set(values) for values in labels.structures.values()]
+
+    def is_certain(low: int, high: int) -> bool:
+        return high in WHITE and is_unnamed(high, labels) and (low == 1 or are_everywhere(low, high))
+
+    def are_everywhere(low: int, high: int) -> bool:
+        return len(holders[low] | holders[high]) >= 0.9 * len(labelled)
+
     pairs = [
-        (abs(sizes[one] - sizes[other]), one, other)
-        for one, other in combinations(sizes, 2)
-        if holders[one].isdisjoint(holders[other]) and len(holders[one] | holders[other]) >= 0.9 * len(labelled)
+        (not is_certain(low, high), abs(sizes[low] - sizes[high]), low, high)
+        for low, high in combinations(sizes, 2)
+        if holders[low].isdisjoint(holders[high])
+        and (is_certain(low, high) or are_everywhere(low, high))
+        and not any({low, high} <= region for region in regions)
     ]
     explained: set[int] = set()
-    for difference, *values in sorted(pairs):
+    for is_doubtful, difference, *values in sorted(pairs):
         rarer, usual = sorted(values, key=lambda value: (len(having[value]), -value))
         is_alike = difference < math.log(SAME_STRUCTURE_FACTOR) or is_rare(len(having[rarer]), len(cases))
-        if is_alike and rarer not in explained and len(having[usual]) > 1:
-            explained.add(rarer)
-            yield (
-                f"The label has the value {rarer} in {some(having[rarer])}, and {usual} in its place in "
-                f"{counted(len(having[usual]), 'other case')}. If both mean one structure, give it one value."
-            )
+        if rarer in explained or (is_doubtful and not (is_alike and len(having[usual]) > 1)):
+            continue
+        explained.add(rarer)
+        yield Finding(
+            Code.ODD_LABEL_VALUES if is_doubtful else Code.MIXED_LABEL_VALUES,
+            f"The label has the value {rarer} in {some(having[rarer])}, and {usual} in its place in "
+            f"{counted(len(having[usual]), 'other case')}.",
+            f"If both mean one structure, give it one value, or join them with data.labels={{name:[{usual},{rarer}]}}.",
+            having[rarer][0] if len(having[rarer]) == 1 else None,
+        )
 
 
-def swapped_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> dict[str, str]:
-    """A sentence for each case in which two structures each have the other's place and size."""
+def swapped_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> Iterator[Finding]:
+    """The cases in which two structures each have the other's place and size."""
     values = {name: region[0] for name, region in labels.structures.items() if len(region) == 1}
     values = {name: value for name, value in values.items() if _occurs(value, cases) >= FEWEST_CASES}
     table = np.array([[_place_and_size(case, value) for value in values.values()] for case in cases.values()])
@@ -78,11 +102,9 @@ def swapped_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> dict
         as_given, swapped = ((abs(sign * differences - usual) / deviation).max(axis=1) for sign in (1, -1))
         for name in names[has_both][(as_given > 6) & (swapped < 3)].tolist():
             swaps.setdefault(name, []).append(f"{one_name} with {other_name}")
-    return {
-        name: f"Its label seems to swap {some(pairs, 3)}: each has the other's usual place and size. "
-        "Check the values, and left and right in its header."
-        for name, pairs in swaps.items()
-    }
+    for name, pairs in swaps.items():
+        message = f"Its label seems to swap {some(pairs, 3)}: each has the other's usual place and size."
+        yield Finding(Code.SWAPPED_LABELS, message, "Check the values, and left and right in its header.", name)
 
 
 def _occurs(value: int, cases: Mapping[str, CaseStats]) -> int:

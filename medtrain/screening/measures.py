@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medtrain.datasets.dataset import PERCENTILES, CaseStats
+from medtrain.datasets.channels import SAMPLE_VOXELS, copied_channels, mask_channels
+from medtrain.datasets.dataset import CaseStats
 from medtrain.datasets.statistics import intensity_percentiles
 from medtrain.imaging.content import content_box
 from medtrain.imaging.labels import LabelSet
@@ -15,8 +16,6 @@ from medtrain.imaging.resampling import class_boxes
 
 SPECK_SHARE = 0.02
 """A part below this share of its structure's largest one is not counted."""
-FEW_LEVELS = 8
-_SAMPLE_VOXELS = 100_000
 
 
 @dataclass(frozen=True)
@@ -58,48 +57,37 @@ class ScanMeasures:
     extent: tuple[float, ...]
     """The field of view in mm, without a blank border."""
     channels: tuple[Intensities, ...]
+    copies: tuple[tuple[int, int], ...]
+    """Each channel that repeats an earlier one, after that one."""
 
     @classmethod
     def of_case(cls, case: CaseStats) -> "ScanMeasures":
         channels = tuple(
-            Intensities(*case.intensity_range[channel], percentiles, _holds_a_mask(case, channel))
+            Intensities(*case.intensity_range[channel], percentiles, channel in case.mask_channels)
             for channel, percentiles in enumerate(case.intensity_percentiles)
         )
-        return cls(case.spacing, tuple(np.multiply(case.content_shape, case.spacing).tolist()), channels)
+        extent = tuple(np.multiply(case.content_shape, case.spacing).tolist())
+        return cls(case.spacing, extent, channels, case.copied_channels)
 
     @classmethod
-    def of_voxels(cls, voxels: np.ndarray, spacing: Sequence[float], labels: LabelSet) -> "ScanMeasures":
+    def of_voxels(cls, voxels: np.ndarray, spacing: Sequence[float]) -> "ScanMeasures":
+        masks = mask_channels(voxels)
         channels = tuple(
-            Intensities(float(each.min()), float(each.max()), intensity_percentiles(each), _is_mask(each, labels))
-            for each in voxels
+            Intensities(float(each.min()), float(each.max()), intensity_percentiles(each), channel in masks)
+            for channel, each in enumerate(voxels)
         )
         edges = [edge.stop - edge.start for edge in content_box(voxels)]
-        return cls(tuple(spacing), tuple(np.multiply(edges, spacing).tolist()), channels)
+        return cls(tuple(spacing), tuple(np.multiply(edges, spacing).tolist()), channels, copied_channels(voxels))
 
-    def copies(self) -> list[tuple[int, int]]:
-        """Each channel that repeats an earlier one, after that one."""
-        firsts = [self.channels.index(channel) for channel in self.channels]
-        return [(first, own) for own, first in enumerate(firsts) if first != own and self.channels[own].is_image]
-
-
-def _holds_a_mask(case: CaseStats, channel: int) -> bool:
-    """As `_is_mask`, from the intensities that the check has kept."""
-    percentiles = set(case.intensity_percentiles[channel])
-    levels = percentiles | set(case.intensity_range[channel])
-    levels |= set(case.foreground_sample[channel] if case.foreground_sample else ())
-    has_few = len(levels) <= FEW_LEVELS and len(percentiles) < len(PERCENTILES)
-    return len(levels) > 1 and (has_few or levels <= set(case.label_voxels))
-
-
-def _is_mask(channel: np.ndarray, labels: LabelSet) -> bool:
-    sample = channel.ravel()[:: channel.size // _SAMPLE_VOXELS | 1]
-    levels = set(np.unique(sample).tolist())
-    return len(levels) > 1 and (len(levels) <= FEW_LEVELS or levels <= set(labels.values))
+    @property
+    def has_depth(self) -> np.ndarray:
+        """Per axis, whether it has more than one voxel. The spacing across a single slice may be anything."""
+        return np.divide(self.extent, self.spacing) > 1.5
 
 
 def neighbour_correlation(channel: np.ndarray) -> float:
     """Along the axis where it is highest. It is near 1 in any picture of a body, and near 0 in noise."""
-    step = max(round((channel.size / _SAMPLE_VOXELS) ** (1 / 3)), 1)
+    step = max(round((channel.size / SAMPLE_VOXELS) ** (1 / 3)), 1)
     found = []
     for axis in range(3):
         planes = np.moveaxis(channel, axis, 0)

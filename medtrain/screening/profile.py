@@ -157,7 +157,7 @@ def _channel_profile(scans: Sequence[ScanMeasures], channel: int, core: bool) ->
     images = [each for each in everywhere if each.is_image]
     spread = Range.of((each.spread for each in images), core, factor=SPREAD_FACTOR)
     margin = PERCENTILE_SHARE * spread.high
-    copies = sum(copy == channel for scan in scans for _, copy in scan.copies())
+    copies = sum(copy == channel for scan in scans for _, copy in scan.copies)
 
     def is_usual(count: int) -> bool:
         return not is_rare(count, len(scans))

@@ -13,6 +13,7 @@ from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.placement import usable_cores
 from medtrain.distributed.signals import SignalListener, signal_name
 from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
+from medtrain.findings import show, write_findings
 from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
 from medtrain.study.fold_plans import Fold, prepare_folds
@@ -21,17 +22,17 @@ from medtrain.study.folder import StudyDir, require_one_process
 from medtrain.study.out_of_fold import describe_fold, record_results, show_results, withdraw_results
 from medtrain.text import counted, some
 from medtrain.training.experiment import open_dataset
-from medtrain.training.run import default_folder
+from medtrain.training.run import default_folder, storing_refusal
 
 
 def cross_validate(config: Config) -> None:
     """Start or resume every fold. This process must have computed nothing with torch, since it may be forked."""
     require_one_process("crossval")
     config = replace(config, data=replace(config.data, fold=0))
-    dataset = open_dataset(config.data, usable_cores(), config.run.dir)
+    with storing_refusal(StudyDir(Path(config.run.dir)) if config.run.dir else None):
+        dataset = open_dataset(config.data, usable_cores(), config.run.dir)
     if config.data.root:
-        for warning in dataset.warnings:
-            console.warn(warning)
+        show(dataset.findings)
     _require_disjoint_folds(dataset, config)
     slots = allocate_slots(config.launch, len(dataset.splits))
     folder = StudyDir(Path(config.run.dir or f"{default_folder(config)}-crossval").absolute())
@@ -42,6 +43,8 @@ def cross_validate(config: Config) -> None:
         folds = run_in_child(preparation, slots.settings)
         with SignalListener() as signals:
             _open_folders(folder, folds)
+            with writing(folder.path):
+                write_findings(folder.path, dataset.findings)
             pool = FoldPool(folds, slots, signals)
             pool.run()
             error = _outcome(pool, folds, folder)

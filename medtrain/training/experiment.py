@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import medtrain
-from medtrain import console
 from medtrain.config.compose import resolve, to_yaml
 from medtrain.config.layers import group_option
 from medtrain.config.schema import Component, Config, DataConfig
@@ -20,6 +19,7 @@ from medtrain.datasets.synthetic import dataset_folder, ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_text
+from medtrain.findings import show
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trust import reasons_to_distrust
 from medtrain.memory import usable_bytes
@@ -28,9 +28,9 @@ from medtrain.patches.cache import CaseCache, cache_root
 from medtrain.patches.cache_folder import in_use
 from medtrain.planning.pace import Pace, as_setting
 from medtrain.planning.plan import Plan
+from medtrain.planning.screening import screened
 from medtrain.preprocessing.limits import require_cases_fit
 from medtrain.runs.folder import RunDir, writing
-from medtrain.screening.outliers import with_odd_cases_named
 
 _LISTED = 12
 _LIBRARIES = ("torch", "monai", "pytorch-ignite", "numpy", "scipy", "nibabel")
@@ -88,7 +88,7 @@ def open_dataset(config: DataConfig, threads: int, run_dir: str | None = None) -
     cache = cache_root(config)
     root = Path(config.root) if config.root else ensure_dataset(cache, config.synthetic)
     stored_split = _stored_split(RunDir(Path(run_dir))) if run_dir else None
-    return with_odd_cases_named(check_dataset(root, config, cache, threads, stored_split))
+    return screened(check_dataset(root, config, cache, threads, stored_split), config)
 
 
 def _stored_split(run: RunDir) -> Path | None:
@@ -111,8 +111,7 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
     dataset = world.host_leader_first(lambda: open_dataset(data, threads, config.run.dir))
     require_same("data", data_fingerprint(dataset, dataset.splits[data.split_index]), world)
     if data.root:
-        for warning in dataset.warnings:
-            console.warn(warning)
+        show(dataset.findings)
     return dataset
 
 

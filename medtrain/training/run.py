@@ -21,6 +21,8 @@ from medtrain.distributed.signals import signal_name
 from medtrain.distributed.world import World
 from medtrain.errors import Interrupted, UserError
 from medtrain.files import read_json
+from medtrain.findings import Refused, read_findings, write_findings
+from medtrain.findings.record import Record, recording
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
 from medtrain.handlers.soundness import has_description
@@ -120,7 +122,8 @@ def build_engines(config: Config) -> Iterator[Engines]:
 @contextmanager
 def open_run(config: Config, world: World) -> Iterator[Engines]:
     with using_cache(config.data):
-        dataset = open_dataset_together(config, world)
+        with storing_refusal(RunDir(Path(config.run.dir)) if config.run.dir and world.is_main else None):
+            dataset = open_dataset_together(config, world)
         folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config, dataset))).absolute()
         config = at_moment(config, world.on_main(datetime.now))
         with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
@@ -134,7 +137,11 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
     with ExitStack() as stack:
         stack.enter_context(numerics(config.trainer.exact, world.device))
         world.on_main(lambda: stack.enter_context(run.claimed()))
+        record = stack.enter_context(recording(config.data.accept))
+        record.add(dataset.findings)
+        stack.enter_context(storing_refusal(run if world.is_main else None, record))
         stored_plan, resumed = world.on_main(lambda: find_resume_point(run, config, dataset))
+        record.is_resumed = resumed is not None
         plan = stored_plan or new_plan or plan_together(config, dataset, world)
         require_room_for_batch(config, dataset, plan, world)
         experiment = set_up(config, dataset, plan, world)
@@ -143,7 +150,7 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         trainer = build_trainer(experiment, world, stopwatch)
         results = attach_handlers(trainer, experiment, run, identity(config, dataset, plan), resumed, world, stopwatch)
 
-        world.on_main(lambda: _write_description(run, experiment, resumed))
+        world.on_main(lambda: _write_description(run, experiment, resumed, record))
         stack.enter_context(run.logging_to_file(world.rank))
         _announce(config, experiment, trainer.train_state.learner, world)
         if not resumed and config.trainer.init_from:
@@ -152,6 +159,31 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
             world.copy_from_main_([*network.parameters(), *network.buffers()])
         with world.watchdog.reporting():
             yield Engines(trainer, trainer.evaluator, run.path, results)
+
+
+@contextmanager
+def storing_refusal(run: RunDir | None, record: Record | None = None) -> Iterator[None]:
+    """Leave the findings of a refused start in its folder. `record` is given if this job has claimed the folder.
+
+    A folder in which something has been trained keeps the findings of that.
+    """
+    try:
+        yield
+    except Refused as refusal:
+        # The refusal is the cause to report, and not what keeps it from being stored.
+        with suppress(UserError, OSError), ExitStack() as claim:
+            if run and not (run.model.exists() or run.folds() or run.saved_checkpoints()):
+                if record is None:
+                    claim.enter_context(run.claimed())
+                _require_own_findings(run)
+                write_findings(run.path, dict.fromkeys([*(record.findings if record else ()), *refusal.findings]))
+        raise
+
+
+def _require_own_findings(run: RunDir) -> None:
+    """Outside a run folder, a file of that name may be the user's."""
+    if not run.plan.exists():
+        read_findings(run.path)
 
 
 def default_folder(config: Config) -> str:
@@ -175,14 +207,16 @@ def _folder_to_resume(config: Config, dataset: Dataset) -> str:
     return folder
 
 
-def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, Any] | None) -> None:
+def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, Any] | None, record: Record) -> None:
     with writing(run.path):
+        _require_own_findings(run)
         if not resumed:
             # Left by a start that reached no checkpoint, perhaps with other settings than these.
             run.best.unlink(missing_ok=True)
         if not resumed or "extended_from" in resumed or not has_description(run):
             experiment.save(run)
             write_splits(run.split, experiment.dataset.splits)
+        record.keep_in(run.path)
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)
 

@@ -101,15 +101,12 @@ def test_warnings_are_returned_and_not_printed(tmp_path, capsys):
     save(root / "imagesTr/b.nii.gz", scan()[::-1].astype(np.float32), AFFINE @ np.diag([-1, 1, 1, 1]))
     save(root / "labelsTr/b.nii.gz", mask(), AFFINE @ np.diag([-1, 1, 1, 1]))
     save(root / "imagesTr/c.nii.gz", np.where(mask() == 1, np.nan, scan(1)))
-    save(root / "imagesTr/d.nii.gz", np.zeros(SHAPE), AFFINE @ np.diag([1000, 1000, 1000, 1]))
-    save(root / "labelsTr/d.nii.gz", mask(()), AFFINE @ np.diag([1000, 1000, 1000, 1]))
-    warnings = "\n".join(checked(root).warnings)
+    save(root / "labelsTr/d.nii.gz", mask(()))
+    warnings = "\n".join(map(str, checked(root).findings))
     for expected in (
         "Duplicate scans: a, b",
         "duplicate scan on both sides of the split (a = b)",
         "c.nii.gz has 6 NaN",
-        "case d is 0 everywhere",
-        "Check the unit",
         "voxel of unseen",
         "empty in 1 case: d",
     ):

@@ -1,7 +1,9 @@
+import itertools
+
 import numpy as np
 import pytest
 
-from medtrain.datasets.declarations import Declaration, declared_labels, parse_labels, unpaintable_values
+from medtrain.datasets.declarations import Declaration, declared_labels, parse_labels
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
 
@@ -34,15 +36,30 @@ def test_nested_regions_paint_back_the_values_they_came_from(labels, order):
     label_set, truth = parsed(labels, order), np.array([0, 1, 2, 4])
     regions = np.array([np.isin(truth, values) for values in label_set.structures.values()])
     np.testing.assert_array_equal(label_set.decode(regions, "sigmoid"), truth)
-    assert (label_set.ignore, unpaintable_values(label_set)) == (5, [])
+    assert label_set.ignore == 5
 
 
 def test_regions_class_order_decides_the_painted_value():
     assert parsed({"kidneys": [1, 2]}, [2]).painted == (2,)
 
 
-def test_an_overlap_that_no_mask_can_show_is_found():
-    assert unpaintable_values(parsed({"a": [1, 2], "b": [2, 3]})) == [2]
+@pytest.mark.parametrize(
+    "regions",
+    [
+        {"tumour": [2], "kidney": [1, 2]},
+        {"enhancing": [4], "core": [1, 4], "whole": [1, 2, 4]},
+        {"a": [1, 2], "b": [2, 3]},
+        {"tumour": [2], "masses": [2, 3], "kidney": [1, 2, 3], "vein": [4]},
+    ],
+)
+def test_no_order_of_regions_and_no_painted_value_loses_a_label(regions):
+    truth = np.array([0, *sorted(set().union(*regions.values()))])
+    for names in itertools.permutations(regions):
+        for order in itertools.product(*(regions[name] for name in names)):
+            labels = parsed({name: regions[name] for name in names}, list(order))
+            assert tuple(labels.structures) == names, "the outputs of a stored network keep their meaning"
+            found = np.array([np.isin(truth, values) for values in labels.structures.values()])
+            np.testing.assert_array_equal(labels.decode(found, "sigmoid"), truth)
 
 
 def test_settings_win_over_the_dataset():

@@ -13,6 +13,7 @@ from plans import CPU
 from scipy import ndimage
 
 from medtrain import UserError, load_config
+from medtrain.datasets.channels import mask_channels
 from medtrain.imaging.postprocess import connected_parts
 from medtrain.inference.screening import Screen
 from medtrain.planning.plan import Plan
@@ -37,8 +38,12 @@ def plans(tmp_path_factory):
     return found
 
 
+def findings_on(plans, image, size=1.0):
+    return Screen(plans).voxel_findings(image.astype(np.float32), (size,) * 3)
+
+
 def warnings_on(plans, image, size=1.0):
-    return " ".join(Screen(plans).scan_warnings(image.astype(np.float32), (size,) * 3))
+    return " ".join(map(str, findings_on(plans, image, size)))
 
 
 @pytest.mark.parametrize("has_profile", [True, False])
@@ -53,37 +58,59 @@ def test_what_does_no_harm_draws_no_warning(plans, has_profile):
     assert warnings_on(mr, np.pad(phantom(99, MR)[0] * 1000, border)) == ""
 
 
+def padded_as_stored(image):
+    """A scanner's raw values: shifted, with a far lower one outside its circle."""
+    return np.pad(image + 1024, [(0, 0), *[(2, 2)] * 3], constant_values=-2000)
+
+
 @pytest.mark.parametrize(
-    ("channels", "edit", "size", "cause", "needs_profile"),
+    ("channels", "edit", "size", "code", "needs_profile"),
     [
-        (CT, lambda image: image, 0.001, "spacing", False),
-        (CT, lambda image: image, 10.0, "spacing", False),
-        (CT, lambda image: image, 2.0, "spacing in its header", True),
-        (CT, lambda image: image[:, ::2, ::2, ::2], 2.0, "much coarser", True),
-        (CT, lambda image: image[..., 7:13], 1.0, "field of view", True),
-        (CT, lambda image: image + 1024, 1.0, "Hounsfield", False),
-        (CT, lambda image: (image.clip(-160, 240) + 160) / 400, 1.0, "Hounsfield", False),
-        (CT, lambda image: (image.clip(-160, 240) + 160) * 255 / 400, 1.0, "Hounsfield", True),
-        (CT, np.zeros_like, 1.0, "It is blank", False),
-        (CT, lambda image: phantom(99)[1][None], 1.0, "probably a mask", False),
-        (MR, lambda image: NOISE[[0, 0]] * [[[[1]]], [[[2]]]], 1.0, "noise", False),
-        (MR, lambda image: image * [[[[1]]], [[[0]]]], 1.0, "channel_1 is blank", False),
-        (MR, lambda image: image[[1, 1]], 1.0, "channel_1 is a copy of channel channel_0", False),
-        (MR, lambda image: image[::-1], 1.0, "probably swapped", True),
-        (MR, lambda image: image[::-1] * [[[[40]]], [[[0.1]]]], 1.0, "probably swapped", True),
-        (MR, lambda image: np.stack([image[0], phantom(99)[0][0]]), 1.0, "channel_1 .* another modality", True),
+        (CT, lambda image: image, 0.001, "spacing_unit", False),
+        (CT, lambda image: image, 0.1, "spacing_unit", False),
+        (CT, lambda image: image, 10.0, "spacing_unit", False),
+        (CT, lambda image: image, 2.0, "odd_spacing", True),
+        (CT, lambda image: image[:, ::2, ::2, ::2], 2.0, "coarse_scan", True),
+        (CT, lambda image: image[..., 7:13], 1.0, "odd_field_of_view", True),
+        (CT, lambda image: image + 1024, 1.0, "not_hounsfield", False),
+        (CT, padded_as_stored, 1.0, "not_hounsfield", False),
+        (CT, lambda image: image - 1024, 1.0, "not_hounsfield", True),
+        (CT, lambda image: image * 30, 1.0, "not_hounsfield", True),
+        (CT, lambda image: (image - image.mean()) / image.std(), 1.0, "not_hounsfield", False),
+        (CT, lambda image: (image.clip(-160, 240) + 160) / 400, 1.0, "not_hounsfield", False),
+        (CT, lambda image: (image.clip(-160, 240) + 160) * 255 / 400, 1.0, "not_hounsfield", True),
+        (CT, np.zeros_like, 1.0, "blank_channel", False),
+        (CT, lambda image: phantom(99)[1][None], 1.0, "mask_as_scan", False),
+        (MR, lambda image: np.concatenate([NOISE, NOISE[:, ::-1]]), 1.0, "noise", False),
+        (MR, lambda image: image * [[[[1]]], [[[0]]]], 1.0, "blank_channel", False),
+        (MR, lambda image: image[[1, 1]], 1.0, "copied_channel", False),
+        (MR, lambda image: image[::-1], 1.0, "swapped_channels", True),
+        (MR, lambda image: image[::-1] * [[[[40]]], [[[0.1]]]], 1.0, "swapped_channels", True),
+        (MR, lambda image: np.stack([image[0], phantom(99)[0][0]]), 1.0, "odd_intensities", True),
     ],
 )
-def test_an_odd_scan_gets_its_cause(plans, channels, edit, size, cause, needs_profile):
+def test_an_odd_scan_gets_its_code_and_no_other_refusal(plans, channels, edit, size, code, needs_profile):
     image = edit(phantom(99, channels)[0])
-    assert re.search(cause, warnings_on([plans[channels]], image, size))
-    if not needs_profile:
-        assert re.search(cause, warnings_on([replace(plans[channels], profile=None)], image, size))
+    for plan in [plans[channels]] + ([] if needs_profile else [replace(plans[channels], profile=None)]):
+        findings = findings_on([plan], image, size)
+        assert code in {str(finding.code) for finding in findings}
+        assert {str(finding.code) for finding in findings if finding.stops} <= {code}
+
+
+def test_a_mask_is_told_from_a_scan_by_its_voxels_alone():
+    random = np.random.default_rng(0)
+    parcels = random.integers(0, 120, (12, 12, 12)).repeat(5, 0).repeat(5, 1).repeat(5, 2)
+    speck, small_scan = np.zeros((2, 60, 60, 60), int)
+    speck[1, 1, 1] = 1
+    small_scan[:6, :6, :6] = random.integers(1, 90, (6, 6, 6))
+    dim_scan_enlarged = random.integers(0, 60, (30, 30, 6)).repeat(2, 0).repeat(2, 1).repeat(10, 2)
+    assert mask_channels(np.stack([parcels, speck, small_scan, dim_scan_enlarged])) == (0, 1)
 
 
 def test_a_mask_is_compared_in_presence_size_and_parts(plans):
     def warnings(mask):
-        return " ".join(Screen([plans[CT]]).mask_warnings(structures_of_mask(mask, (1, 1, 1), plans[CT].labels)))
+        structures = structures_of_mask(mask, (1, 1, 1), plans[CT].labels)
+        return " ".join(map(str, Screen([plans[CT]]).mask_findings(structures)))
 
     label = phantom(99)[1]
     assert warnings(label) == ""

@@ -73,6 +73,7 @@ def test_what_was_left_out_is_filled_in(tmp_path, capsys, short, spelled_out):
     [
         (loss("DiceLoss, softmax: false"), r"`loss` \(DiceLoss\) applies no activation.*softmax=true"),
         ("loss: {_target_: own_parts.Wrapped, activate: false}", r"`loss.inner`.*raw logits"),
+        ("loss: {_target_: own_parts.RawDice}", "applies the softmax activation"),
         (loss("DiceLoss, to_onehot_y: false"), "(?s)`loss`.*different shape.*to_onehot_y"),
         (loss("DiceCELoss, weight: [1, 2]"), "(?s)`loss`.*Class weights"),
         (REGIONS + loss("DiceLoss, softmax: true"), "takes a softmax, but data.activation is sigmoid"),
@@ -98,6 +99,7 @@ def test_what_was_left_out_is_filled_in(tmp_path, capsys, short, spelled_out):
         (transforms("RandFlip, prob: 1"), "RandFlipd"),
         (REGIONS + transforms("ConvertToMultiChannelBasedOnBratsClassesd, keys: label"), "data.labels"),
         (transforms("RepeatChanneld, keys: image, repeats: 2"), "turns 2 image channels into 4"),
+        (net("form: softmax"), r"(?s)applies its activation again.*data.accept=\[bad_component\]"),
         (net("form: unclear"), "keys a, b.*main_output"),
         (net("form: breaks in training"), r"`model` \(own_parts.Net\) fails in a training step.*own_parts.py, line"),
         (REGIONS + net("form: sigmoid in eval"), "ends in an activation"),
@@ -127,11 +129,10 @@ def test_a_harmful_component_is_refused_by_name(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("loss: {_target_: own_parts.RawDice}", "applies the softmax activation"),
         (loss("FocalLoss, include_background: false"), "never trains the background's output"),
         ("data: {ignore_label: 9}\nloss: {_target_: own_parts.MeanByHand}", "counts ignored voxels"),
         ("data: {ignore_label: 9}\n" + loss("DiceFocalLoss"), None),
-        (net("form: softmax"), "applies its activation again"),
+        ("data: {accept: [bad_component]}\n" + net("form: softmax"), "applies its activation again"),
         (transforms("NormalizeIntensityd, keys: image"), "data.intensities"),
         (transforms(f"CenterSpatialCropd, {BOTH}, roi_size: 8"), "into 8×8×8"),
         (SIDED + "transforms: {_target_: own_parts.FlipAndRename}", None),
@@ -148,7 +149,7 @@ def test_a_harmful_component_is_refused_by_name(tmp_path, text, message):
 )
 def test_what_may_be_meant_trains(tmp_path, capsys, text, warning):
     with_yaml(tmp_path, text)
-    warnings = re.findall("Warning: .*", capsys.readouterr().out)
+    warnings = re.findall("(?:Warning|Accepted): .*", capsys.readouterr().out)
     assert [warning in line for line in warnings] == ([True] if warning else [])
 
 

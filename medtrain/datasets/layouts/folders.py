@@ -9,10 +9,10 @@ from pathlib import Path
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.known import proposal
 from medtrain.datasets.locate import channel_paths, missing_path, split_channel
 from medtrain.errors import UserError
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import (
     case_name,
     holds_dicom,
@@ -45,9 +45,9 @@ def by_name(cases: Iterable[Case], findings: Findings) -> dict[str, Case]:
     for case in cases:
         other = first.setdefault(name_key(case.name), case)
         if other is not case and other.images == case.images:
-            findings.faults.append(f"Case {case.name} ({case.paths[0]}) is listed twice. Remove one entry.")
+            findings.fault(f"Case {case.name} ({case.paths[0]}) is listed twice. Remove one entry.")
         elif other is not case:
-            findings.faults.append(
+            findings.fault(
                 f"{other.paths[0]} and {case.paths[0]} both have the case name '{case.name}'. Rename or remove one."
             )
     return {case.name: case for case in sorted(first.values(), key=lambda case: case.name)}
@@ -91,7 +91,8 @@ def no_layout(root: Path) -> UserError:
 
 
 def paired_cases(image_folder: Path, label_folder: Path, declared_channels: int, findings: Findings) -> list[Case]:
-    findings.warnings += [*skipped_images(image_folder), *skipped_images(label_folder)]
+    for skipped in (*skipped_images(image_folder), *skipped_images(label_folder)):
+        findings.add(Code.FILES_LEFT_OUT, skipped)
     label_files = by_name((Case(case_name(file), (file,)) for file in list_volumes(label_folder)), findings)
     labels = {name_key(name): case.images[0] for name, case in label_files.items()}
     images = list_volumes(image_folder)
@@ -109,10 +110,10 @@ def paired_cases(image_folder: Path, label_folder: Path, declared_channels: int,
     cases += [channel_case(group, declared_channels or counts[len(counts) // 2]) for group in groups]
 
     cases = [replace(case, label=labels.get(name_key(case.name))) for case in cases]
-    findings.faults += [
-        f"The label {label} has no image in {image_folder}. Add one of the same name, or remove the label."
-        for label in sorted(set(labels.values()) - {case.label for case in cases})
-    ]
+    for label in sorted(set(labels.values()) - {case.label for case in cases}):
+        findings.fault(
+            f"The label {label} has no image in {image_folder}. Add one of the same name, or remove the label."
+        )
     return cases
 
 

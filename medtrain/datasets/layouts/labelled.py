@@ -4,13 +4,13 @@ from pathlib import Path
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.folders import by_name, entry_named, folder_pair, with_chosen_series
 from medtrain.datasets.layouts.known import known_layout
 from medtrain.datasets.layouts.manifest import MANIFEST_SUFFIXES, read_manifest
 from medtrain.datasets.layouts.patterns import Patterns, pattern_cases, split_pattern
 from medtrain.datasets.layouts.training import read_layout
 from medtrain.errors import UserError
+from medtrain.findings import Findings
 from medtrain.imaging.filenames import holds_dicom, is_dicom, list_volumes
 
 
@@ -40,8 +40,7 @@ def _by_patterns(root: Path, masks: str | None, config: DataConfig, findings: Fi
     cases = pattern_cases(root, Patterns(config.images or {}, masks), own)
     labelled = [case for case in cases if case.mask_files]
     if labelled:
-        findings.faults += own.faults
-        findings.warnings += own.warnings
+        findings.extend(own)
     return with_chosen_series(labelled, list(config.images or ()), config, findings)
 
 
@@ -51,7 +50,7 @@ def _listed(path: Path, config: DataConfig, findings: Findings) -> list[Case]:
     labelled = {side: [case for case in cases if case.mask_files] for side, cases in manifest.sides.items()}
     cases = labelled["test"] or list(dict.fromkeys(labelled["train"] + labelled["val"]))
     if not cases:
-        findings.raise_faults(path)
+        findings.raise_refusals(path)
         raise UserError(f"{path} lists no labels. Add a column named label, or give the folder that holds them.")
     return with_chosen_series(cases, manifest.channel_names, config, findings)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.locate import Locator, split_channel
 from medtrain.datasets.records import (
     CASE_COLUMNS,
@@ -23,6 +22,7 @@ from medtrain.datasets.records import (
 )
 from medtrain.errors import UserError, suggest
 from medtrain.files import read_json
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import case_name, is_dicom, name_key, volume_kind
 from medtrain.imaging.masks import MaskFile
 
@@ -155,14 +155,16 @@ def _file_columns(
     structures = {} if label else _structure_titles({key: titles[key] for key in masks})
     for key in with_files:
         if key in masks and key not in structures:
-            findings.warnings.append(
+            findings.add(
+                Code.COLUMN_UNUSED,
                 f"The masks in the column '{titles[key]}' of {path} are not used. Give either one column named "
-                "label, or a column label_<name> for each structure."
+                "label, or a column label_<name> for each structure.",
             )
         elif key in scans and key not in columns:
-            findings.warnings.append(
+            findings.add(
+                Code.COLUMN_UNUSED,
                 f"The column '{titles[key]}' of {path} is not used. If it holds scans, name it image_{key}; "
-                f"if masks, label_{key}."
+                f"if masks, label_{key}.",
             )
     if all(name.isdecimal() for name in columns.values()):
         columns = dict(sorted(columns.items(), key=lambda column: int(column[1])))

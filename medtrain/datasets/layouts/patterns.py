@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import holds_dicom, is_dicom, is_image_file, list_folder, volume_kind, without_twins
 from medtrain.imaging.masks import MaskFile
 from medtrain.text import counted, some
@@ -88,9 +88,10 @@ def pattern_cases(root: Path, patterns: Patterns, findings: Findings, within: Pa
         _warn_of_other_folders(root, written[0], fields_of.values(), findings)
     used = {path for case in cases for path in case.paths}
     if skipped := sorted({path.relative_to(root) for path in near_misses if path not in used}):
-        findings.warnings.append(
+        findings.add(
+            Code.FILES_LEFT_OUT,
             f"Left out, because only their extension does not fit the patterns or cannot be read: {some(skipped, 3)}. "
-            "End the patterns in .* to take every format, and convert what cannot be read."
+            "End the patterns in .* to take every format, and convert what cannot be read.",
         )
     return cases
 
@@ -204,6 +205,7 @@ def _warn_of_other_folders(root: Path, pattern: str, found: Iterable[Fields], fi
     if rest and _FIELD.fullmatch(first):
         used = {fields.get(first.strip("{}")) for fields in found} | {"derivatives", "code", "sourcedata"}
         if others := [entry.name for entry in list_folder(root) if entry.is_dir() and entry.name not in used]:
-            findings.warnings.append(
-                f"Nothing fits {pattern} in {counted(len(others), 'folder')} of {root}: {some(others)}."
+            findings.add(
+                Code.FILES_LEFT_OUT,
+                f"Nothing fits {pattern} in {counted(len(others), 'folder')} of {root}: {some(others)}.",
             )

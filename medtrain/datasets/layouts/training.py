@@ -9,7 +9,6 @@ from typing import Any
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Split
 from medtrain.datasets.declarations import Declaration
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.folders import (
     by_name,
     entry_named,
@@ -24,6 +23,7 @@ from medtrain.datasets.layouts.patterns import Patterns, pattern_cases
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.records import clean, pick, whole_number
 from medtrain.errors import UserError
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import (
     EXTENSIONS,
     case_name,
@@ -69,9 +69,9 @@ def read_layout(root: Path, config: DataConfig, findings: Findings) -> Layout:
             train, channel_names = _in_folder(folder, channel_names, config, findings)
     elif root.is_dir():
         _warn_of_unlisted(folder, manifest, findings)
-    if not train and not val and not findings.faults:
+    if not train and not val and not findings.refusals:
         cause = f"{root} has no cases to train on. Check the path, and that the scans are {EXTENSIONS} files."
-        raise UserError(" ".join([cause, *findings.warnings]))
+        raise UserError(" ".join([cause, *map(str, findings)]))
     train, val = (with_chosen_series(side, channel_names, config, findings) for side in (train, val))
 
     labels, order = pick(description, "labels"), pick(description, "regions_class_order")
@@ -91,9 +91,9 @@ def _by_own_patterns(root: Path, config: DataConfig, findings: Findings) -> tupl
         raise UserError(f"Patterns must describe both the scans and the masks. Set {missing} too.{proposal(root)}")
     cases = pattern_cases(root, Patterns(config.images, config.masks), findings)
     for channel, (name, pattern) in enumerate(config.images.items()):
-        if not findings.faults and not any(os.path.lexists(case.images[channel]) for case in cases):
+        if not findings.refusals and not any(os.path.lexists(case.images[channel]) for case in cases):
             raise UserError(f"Nothing in {root} fits data.images.{name}={pattern}.{proposal(root)}")
-    if not findings.faults and not any(case.mask_files for case in cases):
+    if not findings.refusals and not any(case.mask_files for case in cases):
         raise UserError(f"Nothing in {root} fits data.masks={config.masks}.{proposal(root)}")
     return cases, tuple(config.images)
 
@@ -108,7 +108,7 @@ def _in_folder(
         cases = pattern_cases(root, patterns, findings)
         # Collections come with test cases whose masks are withheld.
         if unlabelled := [case.name for case in cases if not case.mask_files]:
-            findings.warnings.append(f"Left out, because they have no mask: {some(unlabelled)}.")
+            findings.add(Code.FILES_LEFT_OUT, f"Left out, because they have no mask: {some(unlabelled)}.")
         return [case for case in cases if case.mask_files], tuple(patterns.images)
     if holds_dicom(root):
         from medtrain.datasets.layouts.dicom_export import DicomExport
@@ -135,4 +135,5 @@ def _warn_of_unlisted(folder: Path, manifest: Manifest, findings: Findings) -> N
     listed = {name_key(case_name(image)) for side in manifest.sides.values() for case in side for image in case.images}
     files = list_volumes(images) if images and images.is_dir() else []
     if unlisted := [file.name for file in files if name_key(case_name(file)) not in listed]:
-        findings.warnings.append(f"dataset.json does not list {some(unlisted)} in {images}, so they are not used.")
+        message = f"dataset.json does not list {some(unlisted)} in {images}, so they are not used."
+        findings.add(Code.FILES_LEFT_OUT, message)

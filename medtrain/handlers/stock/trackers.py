@@ -13,11 +13,11 @@ from ignite.handlers import WandBLogger
 from monai.engines import SupervisedTrainer
 from monai.handlers import MLFlowHandler
 
-from medtrain import console
 from medtrain.config.components import blamed_on
 from medtrain.config.schema import LoggingConfig
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.findings import Code, warn
 from medtrain.handlers.events import RunEvents
 from medtrain.locks import locked
 from medtrain.runs.folder import RunDir
@@ -154,5 +154,8 @@ class Tracking:
             action()
         except Exception as error:  # A server that is down must not end days of training.
             if not self._has_warned:
-                console.warn(f"{self._name} is missing some values: {error}. logs/metrics.jsonl has them all.")
+                warn(
+                    Code.OUTPUT_INCOMPLETE,
+                    f"{self._name} is missing some values: {error}. logs/metrics.jsonl has them all.",
+                )
             self._has_warned = True

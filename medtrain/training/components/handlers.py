@@ -14,11 +14,11 @@ from monai import handlers as monai_handlers
 from monai.engines import IterationEvents
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from medtrain import console
 from medtrain.config.components import blamed_on, built_value, instantiate, is_kind_of, locate, parts_of
 from medtrain.config.schema import Component
 from medtrain.distributed.world import World
 from medtrain.errors import UserError, suggest
+from medtrain.findings import Code, warn
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.metrics import split_stage
 from medtrain.handlers.stock.refusals import advice_against
@@ -89,7 +89,7 @@ def attach_from_config(name: str, entry: Component, trainer: Trainer, plan: Plan
     if isinstance(handler, monai_handlers.MLFlowHandler):
         trainer.add_event_handler(RunEvents.RUN_CLOSING, _close_if_over, handler)
     if isinstance(handler, monai_handlers.PostProcessing):
-        console.warn(f"{key} changes what later handlers see, and neither the scores nor the predicted masks.")
+        warn(Code.NO_EFFECT, f"{key} changes what later handlers see, and neither the scores nor the predicted masks.")
 
 
 def _complaint(key: str, component: Component) -> str | None:

@@ -11,14 +11,13 @@ import torch
 from monai.losses import AsymmetricUnifiedFocalLoss, DiceCELoss
 from torch import nn
 
-from medtrain import console
 from medtrain.config.components import locate, parameters_of, parts_of
 from medtrain.config.schema import Component
 from medtrain.nn.losses.criterion import Criterion, is_plain_cross_entropy
 from medtrain.nn.losses.dice_cross_entropy import DiceCrossEntropy
 from medtrain.nn.losses.targets import IGNORED
 from medtrain.planning.plan import Plan
-from medtrain.training.components.objections import refuse
+from medtrain.training.components.objections import doubt, refuse
 
 _ACTIVATIONS = ("softmax", "sigmoid", "other_act")
 _DILUTED = 0.9
@@ -116,15 +115,15 @@ def check_activation(criterion: Criterion, plan: Plan) -> None:
                 f"out '{plan.output_names[0]}'. Remove include_background.",
             )
         if plan.out_channels > 1 and isinstance(part, DiceCELoss) and part.lambda_ce:
-            console.warn(f"{title} takes its cross-entropy across the sigmoid outputs, as if they could not overlap.")
+            doubt(f"{title} takes its cross-entropy across the sigmoid outputs, as if they could not overlap.")
 
 
-def warn_of_second_activation(criterion: Criterion) -> None:
+def refuse_second_activation(criterion: Criterion, plan: Plan) -> None:
     """For a loss that is given probabilities."""
     for name, part in criterion.named_modules():
         is_told_to = any(getattr(part, flag, None) is True for flag in _ACTIVATIONS)
         if is_told_to or isinstance(part, DiceCrossEntropy):
-            console.warn(f"`{name}` gets probabilities and applies its activation again. Have `model` return logits.")
+            refuse(plan, f"`{name}` gets probabilities and applies its activation again. Have `model` return logits.")
 
 
 def check_direction(criterion: Criterion, plan: Plan, wanted: torch.Tensor, target: torch.Tensor) -> None:
@@ -136,12 +135,17 @@ def check_direction(criterion: Criterion, plan: Plan, wanted: torch.Tensor, targ
     (gradient,) = torch.autograd.grad(loss, logits, materialize_grads=True)
     pulled_down = (gradient * wanted).sum((0, 2, 3, 4)) > 0
     if names := [name for name, is_wrong in zip(plan.output_names, pulled_down, strict=True) if is_wrong]:
-        console.warn(
+        message = (
             f"`loss` rises as the network gets surer of a correct '{names[-1]}'. It is given logits, so check its "
             f"sign, and that it applies the {plan.activation} activation."
         )
+        # A prior on sizes may hold back one structure, but nothing is learned if every one is held back.
+        if len(names) == len(plan.output_names):
+            refuse(plan, message)
+        else:
+            doubt(message)
     if plan.activation == "softmax" and gradient.any() and not gradient[:, 0].any():
-        console.warn(
+        doubt(
             "`loss` never trains the background's output, and a voxel gets the label with the highest one. Have it "
             "take a softmax (use_softmax=true in FocalLoss), or remove include_background=false."
         )
@@ -157,7 +161,7 @@ def check_ignored_voxels(criterion: Criterion, wanted: torch.Tensor, target: tor
     whole = criterion(logits, classes)
     classes[:, :, half:] = IGNORED
     if 0 < criterion(logits, classes) < _DILUTED * whole:
-        console.warn(
+        doubt(
             "`loss` counts ignored voxels as voxels with no error, so it is weak where few are labelled. Take its "
             "cross-entropy with torch's own and reduction='mean', which medtrain corrects."
         )

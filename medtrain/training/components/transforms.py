@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from monai.transforms import Compose, MapTransform, OneOf, Randomizable, SomeOf, Transform
 
-from medtrain import console, heartbeat
+from medtrain import heartbeat
 from medtrain.config.components import blamed_on, is_kind_of, parameters_of, parts_of
 from medtrain.config.schema import ANATOMICAL_AXES, Component
 from medtrain.errors import UserError
@@ -21,7 +21,7 @@ from medtrain.patches.sampling import label_fault, plain_tensors, transformed
 from medtrain.planning.mirroring import left_right_pairs
 from medtrain.planning.plan import Plan
 from medtrain.text import by
-from medtrain.training.components.objections import refuse
+from medtrain.training.components.objections import doubt, refuse
 
 Sample = dict[str, Any]
 
@@ -73,7 +73,7 @@ class TransformTrial:
         if len(shapes) > 1:
             raise UserError(self._uneven)
         if shapes != {self.plan.patch_size}:
-            console.warn(
+            doubt(
                 f"`transforms` turns patches of {by(self.plan.patch_size)} into {by(shapes.pop())}. Validation and "
                 "prediction still use the former size. To train on another, set data.patch_size."
             )
@@ -147,7 +147,7 @@ class TransformTrial:
                 refuse(self.plan, f"{title} resamples or turns every patch {unseen}. {fix}")
             return
         if any(label.shape == new.shape and not torch.equal(label, new) for _, label, _, new in pairs):
-            console.warn(f"{title} changes the label {unseen}. To merge or name values, set data.labels.")
+            doubt(f"{title} changes the label {unseen}. To merge or name values, set data.labels.")
         comparable = [(image, new) for image, _, new, _ in pairs if image.shape == new.shape]
         if not comparable:
             return
@@ -162,7 +162,7 @@ class TransformTrial:
         if change > _LARGE_CHANGE and not is_absorbed:
             refuse(self.plan, message)
         elif change > _SLIGHT_CHANGE:
-            console.warn(message)
+            doubt(message)
 
     def _check_mirroring(self, title: str, transform: Any, sample: Sample) -> None:
         labels = self.plan.labels
@@ -184,7 +184,7 @@ class TransformTrial:
         if position == 0 and pairs:
             refuse(self.plan, f"{title} mirrors {axis}, which swaps '{pairs[0][0]}' and '{pairs[0][1]}'. {fix}")
         elif self.mirror_axes_are_planned and axis not in self.plan.mirror_axes:
-            console.warn(f"{title} mirrors {axis}, along which some labels differ by their place. {fix}")
+            doubt(f"{title} mirrors {axis}, along which some labels differ by their place. {fix}")
 
 
 def _moves_voxels(transform: Any) -> bool:

@@ -34,7 +34,7 @@ from medtrain.planning.plan import Plan
 from medtrain.preprocessing.limits import way_to_smaller_steps
 from medtrain.training.components import losses
 from medtrain.training.components.learner import build_criterion, build_learner
-from medtrain.training.components.objections import refuse
+from medtrain.training.components.objections import doubt, refuse
 from medtrain.training.components.optimizers import (
     build_optimizer,
     build_scheduler,
@@ -137,7 +137,7 @@ def _try_learner(
         loss.backward()
     heartbeat.beat()
     if given.is_activated:
-        losses.warn_of_second_activation(learner.criterion)
+        losses.refuse_second_activation(learner.criterion, plan)
     return given
 
 
@@ -222,7 +222,7 @@ def _try_schedule(scheduler: Any, optimizer: torch.optim.Optimizer, plan: Plan) 
             rates.append(float(optimizer.param_groups[0]["lr"]))
     # A cycle comes back up, and a warm-up starts low.
     if max(rates[len(rates) // 2 :]) < _SPENT_RATE * max(rates):
-        console.warn(f"`scheduler` leaves next to no learning rate after step {len(rates) // 2}. {unit}")
+        doubt(f"`scheduler` leaves next to no learning rate after step {len(rates) // 2}. {unit}")
 
 
 def _say_what_was_filled_in(given: Config, completed: Config) -> None:

@@ -1,0 +1,65 @@
+"""Screening a dataset with what only the planner knows: how each channel is scaled, and what the names mean."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.dataset import Dataset
+from medtrain.findings import Code, Finding, Findings
+from medtrain.imaging.labels import LabelSet
+from medtrain.planning.intensities import CT_WORDS, OTHER_MODALITY_WORDS, plan_intensities
+from medtrain.planning.mirroring import left_right_pairs, words
+from medtrain.planning.plan import UNCLIPPED, Normalization
+from medtrain.screening.comparison import Scaling, impossible_size
+from medtrain.screening.hounsfield import looks_hounsfield
+from medtrain.screening.measures import ScanMeasures
+from medtrain.screening.outliers import case_findings
+
+
+def screened(dataset: Dataset, config: DataConfig) -> Dataset:
+    """The dataset with a finding for each case that is unlike the rest. A certain mistake raises `Refused`."""
+    findings, names = Findings(config.accept), dataset.channel_names
+    findings.extend(dataset.findings)
+    planned = plan_intensities(config, names, list(dataset.stats.values()), may_compress=False)
+    for finding in case_findings(dataset, scalings_of(planned)):
+        # One scan may be given twice to be seen through two windows.
+        if not (finding.code is Code.COPIED_CHANNEL and _copies_are_meant(dataset, config, planned)):
+            findings.extend([finding])
+
+    compared = {finding.case for finding in findings if finding.code is Code.SPACING_UNIT}
+    scans = {name: ScanMeasures.of_case(case) for name, case in dataset.stats.items()}
+    for name, scan in scans.items():
+        if name not in compared:
+            is_of_body = any(map(names_modality, names)) or any(map(looks_hounsfield, scan.channels))
+            findings.extend(impossible_size(scan, is_of_body), name)
+        if not dataset.stats[name].has_orientation:
+            findings.extend(unknown_sides(dataset.labels), name)
+    findings.raise_refusals(dataset.root)
+    return replace(dataset, findings=tuple(findings))
+
+
+def scalings_of(normalization: Sequence[Normalization]) -> list[Scaling]:
+    return [Scaling(each.scheme in ("ct", "none"), _window(each)) for each in normalization]
+
+
+def _window(scaling: Normalization) -> tuple[float, float] | None:
+    return (scaling.low, scaling.high) if scaling.scheme == "ct" and scaling.high < UNCLIPPED else None
+
+
+def names_modality(channel_name: str) -> bool:
+    return not (CT_WORDS | OTHER_MODALITY_WORDS).isdisjoint(words(channel_name))
+
+
+def unknown_sides(labels: LabelSet) -> Iterator[Finding]:
+    """For a scan with no orientation."""
+    for left, right in left_right_pairs(labels)[:1]:
+        yield Finding(
+            Code.SIDES_UNKNOWN,
+            f"Its file has no orientation, so nothing tells '{left}' from '{right}'.",
+            "Convert the scan again from its source, or write its orientation into its header.",
+        )
+
+
+def _copies_are_meant(dataset: Dataset, config: DataConfig, planned: Sequence[Normalization]) -> bool:
+    copies, *others = {case.copied_channels for case in dataset.stats.values()}
+    return bool(config.intensities) and not others and all(planned[first] != planned[copy] for first, copy in copies)
