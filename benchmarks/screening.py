@@ -1,14 +1,16 @@
-"""How often `check` and `predict` name a planted fault, and how often they warn of a clean case.
+"""How often `check` and `predict` refuse or warn of a clean case, and of one with a planted fault.
 
-    python benchmarks/screening.py RUN [RUN ...] --masks FOLDER
+    python benchmarks/screening.py "data.root=acdc" "data.root=Task04_Hippocampus data.split=split.json"
 
-Each run's dataset must be where its config.yaml says. Its validation cases are predicted once, into --masks. In place
-of a run you may give a dataset with a splits_final.json; its labels then stand in for the predicted masks.
+Each argument holds the settings of one dataset. `check` sees all cases. `predict` sees the validation scans of each
+fold, with the plan of that fold's training cases; it is tried with the plan's profile and without, as for a run of an
+early release. Nothing is trained, since a scan is judged before it gets a mask.
 """
 
 import argparse
+import shlex
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,16 +20,18 @@ import torch
 
 import medtrain
 from medtrain.datasets.dataset import Case
+from medtrain.datasets.references import read_reference
 from medtrain.datasets.statistics import FaultyCase, check_case
-from medtrain.imaging.volumes import ReadOptions, read_image, read_label
+from medtrain.findings import Code, Outcome, Refused
+from medtrain.imaging.volumes import ReadOptions, read_image
 from medtrain.inference.screening import Screen
 from medtrain.planning.planner import hardware_of, make_plan
-from medtrain.screening.measures import structures_of_mask
-from medtrain.screening.outliers import with_odd_cases_named
+from medtrain.planning.screening import screened
 from medtrain.training.experiment import open_dataset
 
-READING = ReadOptions()
-SCANS_PER_FAULT, CASES_PER_FAULT = 3, 2
+COMMANDS = ("`check`", "`predict`", "`predict`, no profile")
+ACCEPT_ALL = [str(code) for code in Code if code.outcome is Outcome.REFUSED]
+FEWEST_TO_PLANT_IN = 10
 
 
 def spaced(factor):
@@ -56,18 +60,22 @@ def swapped(scan, label):
 
 BOTH = {
     "Spacing in metres": spaced(0.001),
+    "Spacing in centimetres": spaced(0.1),
     "Spacing ×10": spaced(10),
     "Spacing ×2": spaced(2),
-    "Spacing ×0.5": spaced(0.5),
     "A third of the field of view": a_third,
     "All zeros": shown_as(lambda scan, label: np.zeros_like(scan)),
     "Noise": shown_as(lambda scan, label: np.random.default_rng(0).normal(scan.mean(), scan.std(), scan.shape)),
-    "The mask as the scan": shown_as(lambda scan, label: label[None]),
+    "The mask as the scan": shown_as(lambda scan, label: np.broadcast_to(label, scan.shape)),
     "Contrast inverted": shown_as(lambda scan, label: scan.max() + scan.min() - scan),
 }
 IN_CT = {
     "CT shifted by 1024": shown_as(lambda scan, label: scan + 1024),
     "CT windowed to 0..1": shown_as(lambda scan, label: (scan.clip(-160, 240) + 160) / 400),
+}
+IN_CHANNELS = {
+    "Two channels swapped": shown_as(lambda scan, label: scan[::-1]),
+    "A channel copied": shown_as(lambda scan, label: scan[[0] * len(scan)]),
 }
 IN_LABELS = {
     "The scan as the mask": drawn_as(lambda scan, label: np.rint(scan[0] / scan.max() * 255)),
@@ -77,108 +85,99 @@ IN_LABELS = {
 }
 
 
-def read(case):
-    scan = read_image(case.images, READING)
-    return scan.voxels, read_label(case.label, READING, on=scan.grid).voxels, np.array(scan.grid.spacing)
+def verdict(findings):
+    if any(finding.stops or finding.accepted for finding in findings):
+        return "refused"
+    return "warned" if any(finding.severity == "warning" for finding in findings) else "passed"
 
 
 class Trial:
-    def __init__(self, folder, masks):
-        is_run = (folder / "plan.json").exists()
-        data = [f"data.root={folder}", f"data.split={folder / 'splits_final.json'}"]
-        config = medtrain.load_config(folder / "config.yaml") if is_run else medtrain.load_config(overrides=data)
-        self.dataset = open_dataset(config.data, threads=1)
+    def __init__(self, settings):
+        self.config = medtrain.load_config(overrides=shlex.split(settings))
+        self.reading = ReadOptions.of(self.config.data)
+        # Accepted, so that a false refusal is counted and does not end the measurement.
+        self.dataset = open_dataset(replace(self.config.data, accept=ACCEPT_ALL), threads=1)
         self.name = self.dataset.root.name
-        split = self.dataset.splits[config.data.fold]
-        self.cases = [self.dataset.cases[name] for name in split.val]
-        # Planned anew, so that a run from before profiles can be measured too.
-        plan = make_plan(self.dataset, split, config, hardware_of(torch.device("cpu")))
-        self.labels, self.screen = plan.labels, Screen([plan])
-        self.faults = BOTH | (IN_CT if plan.normalization[0].scheme == "ct" else {})
-        self.masks = {case.name: case.label for case in self.cases}
-        if is_run:
-            scans = [path for case in self.cases for path in case.images]
-            self.masks = medtrain.predict(folder, scans, masks / self.name, skip_existing=True, device="cpu")
+        self.screens, cpu = {}, hardware_of(torch.device("cpu"))
+        for split in self.dataset.splits:
+            self.plan = make_plan(self.dataset, split, self.config, cpu)
+            self.screens |= dict.fromkeys(split.val, (Screen([self.plan]), Screen([replace(self.plan, profile=None)])))
 
-    def false_alarms_in_predict(self):
-        alarms = 0
-        for case in self.cases:
-            scan = read_image(case.images, READING)
-            mask = read_label(self.masks[case.name], READING, on=scan.grid).voxels
-            warnings = [*scan.notes, *self.screen.scan_warnings(scan.voxels, scan.grid.spacing)]
-            warnings += self.screen.mask_warnings(structures_of_mask(mask, scan.grid.spacing, self.labels))
-            if warnings:
-                alarms += 1
-                print(f"  predict, {case.name}: {' '.join(warnings)}")
-        return alarms, len(self.cases)
+    def clean(self):
+        """The verdict on each case, for each command."""
+        verdicts = {command: [] for command in COMMANDS}
+        for name, case in self.dataset.cases.items():
+            found = {COMMANDS[0]: [finding for finding in self.dataset.findings if finding.case == name]}
+            if name in self.screens:
+                scan = read_image(case.images, self.reading)
+                found |= zip(COMMANDS[1:], (screen.scan_findings(scan) for screen in self.screens[name]), strict=True)
+            for command, findings in found.items():
+                verdicts[command].append(verdict(findings))
+                for finding in findings:
+                    print(f"  {command}, {name}, {finding.code}: {finding.message}", flush=True)
+        return verdicts
 
-    def false_alarms_in_check(self):
-        warnings = with_odd_cases_named(replace(self.dataset, warnings=())).warnings
-        for warning in warnings:
-            print(f"  check: {warning}")
-        return sum(names(name, warnings) for name in self.dataset.cases), len(self.dataset.cases)
+    def planted(self, count):
+        """Each fault, command and verdict, for `count` of the validation cases."""
+        faults = BOTH | (IN_CT if self.plan.normalization[0].scheme == "ct" else {})
+        faults |= IN_CHANNELS if self.plan.in_channels > 1 else {}
+        can_compare = len(self.dataset.cases) >= FEWEST_TO_PLANT_IN
+        names = list(self.screens)
+        for name in names[:: len(names) // count or 1][:count]:
+            image = read_image(self.dataset.cases[name].images, self.reading)
+            label = read_reference(self.dataset.cases[name], self.reading, on=image.grid).voxels
+            volumes = image.voxels, label, np.array(image.grid.spacing)
+            for fault, plant in faults.items():
+                scan, _, spacing = plant(*volumes)
+                for command, screen in zip(COMMANDS[1:], self.screens[name], strict=True):
+                    yield fault, command, verdict(screen.voxel_findings(np.ascontiguousarray(scan), spacing.tolist()))
+            for fault, plant in (faults | IN_LABELS).items() if can_compare else ():
+                if fault != "Two structures swapped" or len(self.plan.labels.structures) > 1:
+                    yield fault, COMMANDS[0], self._checked_with(name, *plant(*volumes))
 
-    def predict_warns(self, scan, _label, spacing):
-        """Of the scan alone. The mask of a faulty scan may draw a warning too, which is not counted."""
-        return bool(self.screen.scan_warnings(np.ascontiguousarray(scan), spacing.tolist()))
-
-    def check_names(self, name, scan, label, spacing):
+    def _checked_with(self, name, scan, label, spacing):
         with tempfile.TemporaryDirectory() as folder:
             case = Case(name, (Path(folder, "scan.nii"),), Path(folder, "label.nii"))
             affine = np.diag([*spacing, 1])
             nib.save(nib.Nifti1Image(np.moveaxis(scan, 0, -1), affine), case.images[0])
             nib.save(nib.Nifti1Image(label.astype(np.int16), affine), case.label)
-            result = check_case(case, READING, self.labels.ignore)
+            result = check_case(case, self.reading, self.plan.labels.ignore)
         if isinstance(result, FaultyCase):
-            return True
+            return "refused"
         # As in a dataset that declares no labels, where an unknown value is no fault.
-        new = tuple(sorted(result.stats.label_voxels.keys() - set(self.labels.values)))
-        structures = self.labels.structures | {f"label {value}": (value,) for value in new}
-        labels = replace(self.labels, structures=structures, painted=self.labels.painted + new)
-        planted = replace(self.dataset, stats=self.dataset.stats | {name: result.stats}, labels=labels, warnings=())
-        return names(name, [*result.notes, *with_odd_cases_named(planted).warnings])
+        labels = self.plan.labels
+        new = tuple(sorted(result.stats.label_voxels.keys() - set(labels.values)))
+        structures = labels.structures | {f"label_{value}": (value,) for value in new}
+        labels = replace(labels, structures=structures, painted=labels.painted + new)
+        planted = replace(self.dataset, stats=self.dataset.stats | {name: result.stats}, labels=labels, findings=())
+        try:
+            findings = screened(planted, self.config.data).findings
+        except Refused as refusal:
+            findings = refusal.findings
+        return verdict([finding for finding in findings if finding.case == name])
 
 
-def names(case, warnings):
-    return any(case in (word.strip(".,:") for word in warning.split()) for warning in warnings)
+def print_table(title, rows):
+    print(f"\n| {title}: refused, warned of, all | {' | '.join(COMMANDS)} |\n|---|---|---|---|")
+    for name, verdicts in rows.items():
+        columns = (verdicts.get(command) for command in COMMANDS)
+        cells = [f"{each.count('refused')}, {each.count('warned')}, {len(each)}" if each else "" for each in columns]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
-    parser.add_argument("--masks", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("datasets", nargs="+", metavar="SETTINGS")
+    parser.add_argument("--planted", type=int, default=2, metavar="N", help="cases of each set to plant each fault in")
     options = parser.parse_args()
-    trials = [Trial(folder, options.masks) for folder in options.runs]
-    caught, planted = defaultdict(Counter), defaultdict(Counter)
-    clean_rows = []
-
-    def count(fault, command, is_caught):
-        caught[fault][command] += is_caught
-        planted[fault][command] += 1
-
-    for trial in trials:
+    clean, planted = {}, defaultdict(lambda: defaultdict(list))
+    for trial in map(Trial, options.datasets):
         print(trial.name, flush=True)
-        cells = [
-            "{} of {}".format(*alarms) for alarms in (trial.false_alarms_in_check(), trial.false_alarms_in_predict())
-        ]
-        clean_rows.append([trial.name, *cells])
-        for number, case in enumerate(trial.cases[:: len(trial.cases) // SCANS_PER_FAULT or 1][:SCANS_PER_FAULT]):
-            volumes = read(case)
-            for fault, plant in trial.faults.items():
-                count(fault, "predict", trial.predict_warns(*plant(*volumes)))
-            for fault, plant in (trial.faults | IN_LABELS).items() if number < CASES_PER_FAULT else ():
-                count(fault, "check", trial.check_names(case.name, *plant(*volumes)))
-        for other in trials:
-            if other is not trial:
-                count("A scan of another dataset", "predict", trial.predict_warns(*read(other.cases[0])))
-
-    print("\n| Clean cases with a warning | `check` | `predict` |\n|---|---|---|")
-    for row in clean_rows:
-        print(f"| {' | '.join(row)} |")
-    print("\n| Planted fault, and how often it was named | `check` | `predict` |\n|---|---|---|")
-    for fault, tries in planted.items():
-        cells = [f"{caught[fault][each]} of {tries[each]}" if tries[each] else "" for each in ("check", "predict")]
-        print(f"| {fault} | {' | '.join(cells)} |")
+        clean[trial.name] = trial.clean()
+        for fault, command, outcome in trial.planted(options.planted) if options.planted else ():
+            planted[fault][command].append(outcome)
+    print_table("Clean cases", clean)
+    print_table("Planted fault", planted)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,6 @@ MISTAKES = {
 DOUBTS = {
     "doubled spacing": (CT, lambda image, label: (image, label, 2.0), "odd_spacing"),
     "cropped": (CT, lambda image, label: (image[..., 7:13], label[..., 7:13]), "odd_field_of_view"),
-    "no air": (CT, lambda image, label: (image.clip(-120, None), label), "odd_intensities"),
     "other value": (CT, lambda image, label: (image, np.where(label == 2, 3, label)), "odd_label_values"),
     "swapped values": (CT, lambda image, label: (image, np.choose(label, [0, 2, 1])), "swapped_labels"),
     "inverted mask": (CT, lambda image, label: (image, np.choose(label, [1, 0, 2])), "odd_size"),
@@ -107,13 +106,14 @@ def test_a_ct_needs_no_majority_to_be_compared_with(tmp_path, mistake, cases, ed
     ("channels", "edit", "edited", "settings"),
     [
         (CT, lambda image, label: (image[:, ::2, ::2, ::2], label[::2, ::2, ::2], 2.0), range(3), {}),
+        (CT, lambda image, label: (image.clip(-120, None), label), [2], {}),
         (MR, lambda image, label: (image * 300, label), [2], {}),
         (MR, lambda image, label: (image / [[[[1]]], [[[1000]]]], label), [2], {}),
         (CT, lambda image, label: (image + 1024, label), [2], {"normalization": "zscore"}),
         (CT, lambda image, label: (image[[0, 0]], label), range(8), {"intensities": {"0": {"window": [-50, 250]}}}),
         (CT, lambda image, label: (image, np.where(label == 1, 255, label)), [2], {"labels": {"a": [1, 255], "b": 2}}),
     ],
-    ids=["second site", "brighter MR", "dimmer channel", "z-scored CT", "two windows", "joined values"],
+    ids=["second site", "no air", "brighter MR", "dimmer channel", "z-scored CT", "two windows", "joined values"],
 )
 def test_what_does_no_harm_draws_no_finding(tmp_path, channels, edit, edited, settings):
     assert findings_on(write_phantoms(tmp_path / "data", channels, edit, edited), **settings) == ()
@@ -123,7 +123,7 @@ def test_thinner_slices_that_cover_less_are_sound(tmp_path):
     root = write_phantoms(tmp_path / "data", MR)
     for folder in ("images", "labels"):
         path = root / folder / "case2.nii"
-        nib.save(nib.Nifti1Image(np.array(nib.load(path).dataobj), np.diag([1, 1, 0.7, 1])), path)
+        nib.save(nib.Nifti1Image(np.asarray(nib.load(path, mmap=False).dataobj), np.diag([1, 1, 0.7, 1])), path)
     assert findings_on(root) == ()
 
 
