@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from medtrain import console
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_json
 from medtrain.findings.codes import Code
@@ -21,6 +20,9 @@ listeners: list[Callable[[list[Finding]], None]] = []
 
 
 def show(findings: Iterable[Finding]) -> None:
+    # Imported here, so that an exported bundle does not need the console's library.
+    from medtrain import console
+
     findings = list(findings)
     for listener in listeners:
         listener(findings)

@@ -86,7 +86,7 @@ def test_a_signal_stops_a_prediction_even_if_the_interrupted_code_carries_on(job
     run = jobs.train("run", *network, "trainer.max_steps=1").wait().run
     marker.unlink()
     scan = jobs.folder / "scan.nii.gz"
-    nibabel.Nifti1Image(np.ones((16, 16, 16, 2), np.float32), np.eye(4)).to_filename(scan)
+    nibabel.Nifti1Image(np.random.default_rng(0).random((16, 16, 16, 2)), np.eye(4)).to_filename(scan)
 
     job = jobs.start("predict", run, scan, "--out", masks, "--trust-code", "--device=cpu").wait(143)
     assert job.output.endswith("medtrain: Stopped by SIGTERM.\n")
