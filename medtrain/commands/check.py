@@ -19,6 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
             import torch
 
             from medtrain.datasets.describe import describe_dataset
+            from medtrain.datasets.splits.history import read_history
             from medtrain.distributed.launch import device_type, ranks_to_spawn
             from medtrain.distributed.placement import usable_cores
             from medtrain.planning.describe import describe_plan
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
             from medtrain.training.experiment import open_dataset
             from medtrain.training.sizing import fitted_plan
 
-        dataset = open_dataset(config.data, usable_cores())
+        dataset = open_dataset(config.data, usable_cores(), read_history(config.run.dir, config.trainer.init_from))
         describe_dataset(dataset)
         hardware = hardware_of(torch.device(device_type(config.launch)), ranks_to_spawn(config.launch))
         try:

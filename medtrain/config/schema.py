@@ -10,6 +10,8 @@ Component = dict[str, Any]
 
 COMPONENT_GROUPS = ("model", "loss", "objective", "optimizer", "scheduler", "transforms")
 NAMED_COMPONENTS = ("metrics", "handlers")
+NEW_SPLIT = "new"
+"""The value of `data.split` that passes over a dataset's own folds."""
 ANATOMICAL_AXES = ("left-right", "posterior-anterior", "inferior-superior")
 """The array axes of a preprocessed volume, in order."""
 
@@ -79,7 +81,10 @@ class DataConfig:
         None, "For each channel's name, a shell pattern on the modality or description of its DICOM series.", free=True
     )
     split: str | None = setting(
-        None, "A split file like nnU-Net's `splits_final.json`. Unset: split by subject.", kind="path", free=True
+        None,
+        "A file like nnU-Net's `splits_final.json`, or `new` for new folds. Unset: the dataset's own, if any.",
+        kind="path",
+        free=True,
     )
     fold: int | str = setting(0, "The fold to validate on, or `all` to train on every case.", least=0)
     folds: int = setting(5, "Folds to make when no split is given.", least=2)

@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from medtrain.config.schema import Config
+from medtrain.config.schema import NEW_SPLIT, Config
 from medtrain.errors import UserError, suggest
 from medtrain.findings import accepted_codes
 
@@ -79,7 +79,7 @@ def tidy(key: str, value: Any) -> Any:
     if value is not None and rules["kind"] == "path":
         if not value.strip():
             raise UserError(f"{key} is empty; perhaps a shell variable is unset. Give a path, or leave the key out.")
-        return absolute_path(value)
+        return value if (key, value) == ("data.split", NEW_SPLIT) else absolute_path(value)
     return value
 
 

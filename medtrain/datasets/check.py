@@ -11,7 +11,8 @@ from medtrain.datasets.dataset import Case, Dataset, Split
 from medtrain.datasets.declarations import declared_labels, discovered_labels
 from medtrain.datasets.layouts import read_layout
 from medtrain.datasets.references import name_structures, with_overlaps
-from medtrain.datasets.splits import choose_splits, has_split, leaks
+from medtrain.datasets.splits.choice import choose_splits
+from medtrain.datasets.splits.history import History
 from medtrain.datasets.statistics import CheckedCase, FaultyCase
 from medtrain.datasets.statistics_cache import cached_check
 from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
@@ -28,13 +29,13 @@ _MOST_THREADS = 8
 
 
 def check_dataset(
-    root: Path, config: DataConfig, cache_dir: Path, threads: int, stored_split: Path | None = None
+    root: Path, config: DataConfig, cache_dir: Path, threads: int, history: History | None = None
 ) -> Dataset:
     """The dataset at `root`, or one `Refused` that lists every fault. Only `cache_dir` is written to.
 
-    `stored_split` is that of the run which the dataset is opened for, if it has begun.
+    `history` is that of the run which the dataset is opened for.
     """
-    root, findings = root.absolute(), Findings(config.accept)
+    root, findings, history = root.absolute(), Findings(config.accept), history or History()
     layout = read_layout(root, config, findings)
     if not layout.cases:
         findings.raise_refusals(root)
@@ -45,12 +46,8 @@ def check_dataset(
     if config.subjects is not None:
         with findings.collecting():
             cases = with_subjects(cases, Path(config.subjects), findings)
-    as_given, cases = cases, with_inferred_subjects(cases, findings)
-    with findings.collecting():
-        # A run that was split before subjects were inferred keeps its split.
-        is_older = stored_split is not None and has_split(stored_split, as_given, layout.split, config)
-        splits = choose_splits(as_given if is_older else cases, layout.split, config, findings)
-    cases, labels = name_structures(cases, labels, config, findings)
+    all_cases = with_inferred_subjects(cases, findings)
+    cases, labels = name_structures(all_cases, labels, config, findings)
 
     ignore = labels.ignore if labels else config.ignore_label
     results = _check_cases(cases, ReadOptions.of(config), ignore, cache_dir / "checks", threads)
@@ -72,14 +69,15 @@ def check_dataset(
     if config.undrawn == "unknown":
         cases = {name: _with_unknown(case, values[name], labels) for name, case in cases.items()}
 
+    stats = {name: result.stats for name, result in checked.items()}
+    with findings.collecting():
+        splits = choose_splits(all_cases, stats, layout.split, config, history, findings)
     duplicates = _duplicates(checked)
-    findings.warnings += leaks(splits, cases, duplicates)
     for names in duplicates:
         findings.add(Code.DUPLICATE_SCANS, f"Duplicate scans: {some(names)} have the same voxels.")
     findings.raise_refusals(root)
     _note_label_doubts(values, labels, splits[config.split_index], findings)
-    stats = {name: result.stats for name, result in checked.items()}
-    return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings))
+    return Dataset(root, cases, stats, channel_names, labels, splits, tuple(findings), history.inherited)
 
 
 def _check_cases(
@@ -171,5 +169,5 @@ def _note_label_doubts(values: Mapping[str, Iterable[int]], labels: LabelSet, sp
 def _duplicates(checked: Mapping[str, CheckedCase]) -> list[list[str]]:
     by_scan: dict[str, list[str]] = {}
     for name, result in checked.items():
-        by_scan.setdefault(result.scan_digest, []).append(name)
+        by_scan.setdefault(result.stats.scan_digest, []).append(name)
     return [names for names in by_scan.values() if len(names) > 1]

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from medtrain.findings import Finding
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.masks import Legend, MaskFile
+
+if TYPE_CHECKING:
+    from medtrain.datasets.splits.trained_on import TrainingSet
 
 PERCENTILES = (1, 25, 50, 75, 99)
 
@@ -71,6 +75,10 @@ class CaseStats:
     """The mask channels that mark just the labelled voxels."""
     copied_channels: tuple[tuple[int, int], ...] = ()
     has_orientation: bool = True
+    scan_digest: str = ""
+    """Of the voxels in RAS order, so a copy is known under another compression, data type or orientation."""
+    label_digest: str = ""
+    """Of where the labelled voxels are, whatever their values. Empty if there are none."""
 
     @property
     def content_shape(self) -> tuple[int, ...]:
@@ -81,6 +89,10 @@ class CaseStats:
 class Split:
     train: tuple[str, ...]
     val: tuple[str, ...]
+    left_out: tuple[str, ...] = ()
+    """Listed for validation and not scored, because they or their subjects train the model."""
+    is_test: bool = True
+    """False if that holds for all of `val`, which is scored all the same."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,8 @@ class Dataset:
     labels: LabelSet
     splits: tuple[Split, ...]
     findings: tuple[Finding, ...]
+    inherited: tuple["TrainingSet", ...] = ()
+    """What trained the weights of `trainer.init_from`."""
 
     @property
     def warnings(self) -> tuple[str, ...]:  # TRANSITIONAL

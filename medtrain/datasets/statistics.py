@@ -11,6 +11,7 @@ from medtrain.datasets.channels import copied_channels, mask_channels, sample_of
 from medtrain.datasets.dataset import PERCENTILES, Case, CaseStats
 from medtrain.datasets.references import paint_reference, read_reference
 from medtrain.datasets.sources import file_digest
+from medtrain.datasets.splits.trained_on import label_digest
 from medtrain.errors import UserError
 from medtrain.findings import Code, Finding, Findings
 from medtrain.imaging.content import content_box
@@ -26,8 +27,6 @@ _MOST_PARTS = 200
 @dataclass(frozen=True)
 class CheckedCase:
     stats: CaseStats
-    scan_digest: str
-    """Of the voxels in RAS order, so a copy is known under another compression, data type or orientation."""
     notes: tuple[Finding, ...]
     combinations: tuple[tuple[str, ...], ...] = ()
     """Of structures that are stored one by one: the sets that some voxel belongs to."""
@@ -92,8 +91,10 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
         label_channels=tuple(index for index in masks if np.array_equal(image.voxels[index] != 0, label.voxels != 0)),
         copied_channels=copied_channels(image.voxels),
         has_orientation=not any(note.code is Code.NO_ORIENTATION for note in image.notes),
+        scan_digest=hashlib.sha256(image.voxels.data).hexdigest(),
+        label_digest=label_digest(label.voxels),
     )
-    return CheckedCase(stats, hashlib.sha256(image.voxels.data).hexdigest(), (*image.notes, *label.notes))
+    return CheckedCase(stats, (*image.notes, *label.notes))
 
 
 def _slabs(label: np.ndarray) -> list[slice]:

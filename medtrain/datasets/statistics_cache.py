@@ -16,7 +16,7 @@ from medtrain.findings import Code, Finding
 from medtrain.findings.views import from_json, to_json
 from medtrain.imaging.volumes import ReadOptions
 
-FORMAT = 5
+FORMAT = 6
 """Part of each memo's key. Raise it when reading or measuring a case gives another result."""
 
 
@@ -67,7 +67,7 @@ def _load(memo: Path) -> CheckedCase | None:
     stored = json.loads(content)
     stats = CaseStats(**{name: _restored(value) for name, value in stored["stats"].items()})
     notes = tuple(map(from_json, stored["notes"]))
-    return CheckedCase(stats, stored["scan_digest"], notes, _restored(stored["combinations"]))
+    return CheckedCase(stats, notes, _restored(stored["combinations"]))
 
 
 def _restored(value: Any) -> Any:

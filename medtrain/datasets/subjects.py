@@ -1,23 +1,18 @@
-"""Case names as other files spell them, and whose each case is: by a table, a BIDS name or a DICOM header."""
+"""Case names as other files spell them, and whose each case is: by a table, its name or a DICOM header."""
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.locate import split_channel
 from medtrain.datasets.records import CASE_COLUMNS, SUBJECT_COLUMNS, clean, find_field, pick, read_table, whole_number
+from medtrain.datasets.subject_names import subject_in_name, subject_key, subjects_by_pattern
 from medtrain.errors import UserError
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import case_name, is_dicom, name_key
 from medtrain.text import counted, some
-
-_SUBJECT_IN_NAME = re.compile(r"(?<![^\W_])(sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
-"""BIDS names, and those of BraTS from 2023 on, which end in the number of a visit."""
-_NUMBERED_PREFIX = re.compile(r"\D*\d+(?=[\W_])")
-"""`patient012` in `patient012_frame01`."""
 
 
 class CaseNames:
@@ -48,51 +43,59 @@ def with_subjects(cases: Mapping[str, Case], path: Path, findings: Findings) -> 
     subjects: dict[str, str] = {}
     for line, row in table.rows.items():
         name, subject = names.find(pick(row, *CASE_COLUMNS)), pick(row, *SUBJECT_COLUMNS)
-        if name and subject and name_key(subjects.setdefault(name, subject)) != name_key(subject):
-            findings.faults.append(
+        if name and subject and subject_key(subjects.setdefault(name, subject)) != subject_key(subject):
+            findings.fault(
                 f"{path}, line {line} gives case {name} the subject '{subject}', and an earlier line gives it "
                 f"'{subjects[name]}'. Keep one."
             )
     if not subjects:
         raise UserError(f"{path} gives no case of this dataset a subject. The cases are named {some(cases, 3)}.")
     if unlisted := [name for name, case in cases.items() if name not in subjects and case.subject is None]:
-        findings.warnings.append(
-            f"{path} gives no subject for {counted(len(unlisted), 'case')} ({some(unlisted)}); each counts as its own."
+        findings.add(
+            Code.SUBJECT_UNKNOWN,
+            f"{path} gives no subject for {counted(len(unlisted), 'case')} ({some(unlisted)}).",
+            "Add those that share a subject with another case.",
         )
     return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
 
 
 def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dict[str, Case]:
-    """Cases with no subject get the one in their name, or else share one with those of their PatientID."""
-    subjects, patients = {}, dict[str, list[str]]()
-    for name, case in cases.items():
-        if case.subject is not None:
-            continue
-        if found := _SUBJECT_IN_NAME.search(name):
-            subjects[name] = found[0]
-        elif patient := _patient_of(case):
-            patients.setdefault(patient, []).append(name)
-    if len(patients) == 1 and len(cases) > 1 and len(*patients.values()) == len(cases):
-        findings.warnings.append(
-            "All scans have one PatientID, as after anonymising, so each counts as its own subject. "
-            "If a patient has several, set data.subjects."
+    """Cases with no subject get the one that their names show, and share it with the scans of their PatientID."""
+    open_cases = {name: case for name, case in cases.items() if case.subject is None}
+    shown = {name: subject for name in open_cases if (subject := subject_in_name(name))}
+    shown |= subjects_by_pattern([name for name in open_cases if name not in shown])
+    patients = {name: patient for name, case in open_cases.items() if (patient := _patient_of(case))}
+    if len(patients) == len(cases) > 1 and len(set(patients.values())) == 1:
+        findings.add(
+            Code.SUBJECT_UNKNOWN,
+            "All scans have one PatientID, as after anonymising, so it is not used.",
+            "If a patient has several scans, set data.subjects.",
         )
-    else:
-        # A patient goes by the name of their first case, so that the ID is in no message and no file.
-        subjects |= {name: names[0] for names in patients.values() for name in names}
+        patients = {}
+    subjects = {}
+    for group in linked(open_cases, {name: subject_key(shown.get(name, name)) for name in open_cases}, patients):
+        if len(group) > 1 or group[0] in shown or group[0] in patients:
+            # A patient goes by the name of their first case, so that the ID is in no message and no file.
+            subjects |= dict.fromkeys(group, shown.get(group[0], group[0]))
     return {name: replace(case, subject=subjects.get(name, case.subject)) for name, case in cases.items()}
 
 
-def subjects_by_look(cases: Iterable[Case]) -> list[list[str]]:
-    """Groups of cases that have no subject, and whose names begin alike up to the end of their first number."""
-    groups: dict[str, list[str]] = {}
-    for case in cases:
-        if case.subject is None and (prefix := _NUMBERED_PREFIX.match(case.name)):
-            groups.setdefault(name_key(prefix[0]), []).append(case.name)
-    # A few large groups are sites or years, as in `site1_017`.
-    if any(len(names) >= len(groups) for names in groups.values()):
-        return []
-    return [names for names in groups.values() if len(names) > 1]
+def subject_keys(cases: Mapping[str, Case]) -> dict[str, str]:
+    """By case. One that has no subject stands for its own."""
+    return {name: subject_key(case.subject or name) for name, case in cases.items()}
+
+
+def linked(names: Iterable[str], *keys: Mapping[str, str]) -> list[list[str]]:
+    """The names in groups. Two are in one if any of `keys` has the same text for them, or for a chain between them."""
+    group_of = {name: [name] for name in names}
+    for key_of in keys:
+        first: dict[str, str] = {}
+        for name in filter(key_of.get, group_of):
+            ours, theirs = group_of[name], group_of[first.setdefault(key_of[name], name)]
+            if ours is not theirs:
+                theirs += ours
+                group_of.update(dict.fromkeys(ours, theirs))
+    return sorted(sorted(group) for name, group in group_of.items() if group[0] == name)
 
 
 def _patient_of(case: Case) -> str | None:

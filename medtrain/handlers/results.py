@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine
@@ -9,6 +10,7 @@ from torch import nn
 
 from medtrain import console
 from medtrain.config.schema import ValidationConfig
+from medtrain.datasets.dataset import Split
 from medtrain.distributed.board import Verdict
 from medtrain.distributed.world import World
 from medtrain.handlers.best import KeepBest
@@ -16,14 +18,14 @@ from medtrain.handlers.checkpoint import require_finite
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Progress, Stopwatch
 from medtrain.handlers.soundness import has_results
-from medtrain.handlers.validate import Validate
+from medtrain.handlers.validate import Validate, ValidationResult
 from medtrain.inference.calibration import Calibration
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, writing
 from medtrain.runs.weights import checksum, snapshot, write_tensors
 from medtrain.scoring.lesions import LesionRule
-from medtrain.scoring.summary import never_found, print_summary, summarize
-from medtrain.scoring.table import write_cases, write_lesions
+from medtrain.scoring.summary import LEAKED, SEEN, never_found, print_summary, summarize
+from medtrain.scoring.table import score_tables, set_aside_additions
 from medtrain.text import some
 
 
@@ -33,6 +35,7 @@ class Results:
 
     run: RunDir
     plan: Plan
+    split: Split
     identity: Mapping[str, Any]
     settings: ValidationConfig
     is_extension: bool
@@ -52,7 +55,7 @@ class Results:
 
     def _recall_if_finished(self) -> None:
         step = self.progress.step
-        if not self.progress.is_over or not self.world.on_main(lambda: has_results(self.run, step)):
+        if not self.progress.is_over or not self.world.on_main(lambda: has_results(self.run, step, self.split)):
             return
         self.progress.finished_before = True
         self.summary = self.world.on_main(lambda: self.run.read_summary() or {})
@@ -70,7 +73,9 @@ class Results:
             run.summary.unlink(missing_ok=True)
             run.calibration.unlink(missing_ok=True)
             if self.is_extension and run.model.exists():
-                run.model.replace(run.path / f"model-step-{self.progress.step}.pt")
+                # The tables go with the weights that they score.
+                for path in filter(Path.exists, (run.cases, run.lesions, run.model)):
+                    path.replace(path.with_stem(f"{path.stem}-step-{self.progress.step}"))
 
     def _record(self) -> None:
         self.summary = self.world.on_main(self._write)
@@ -80,28 +85,30 @@ class Results:
 
     def _write(self) -> dict[str, Any]:
         if result := self.validate.final_result:
-            weights = snapshot(self.network.state_dict())
-            require_finite(weights, self.progress.step)
-            if result.confidence:
-                with writing(self.run.calibration):
-                    Calibration.fit(result.scores, result.confidence).save(self.run.calibration)
-            write_tensors(self.run.model, weights)
-            with writing(self.run.cases):
-                write_cases(self.run.cases, result.scores)
-            with writing(self.run.lesions):
-                write_lesions(self.run.lesions, result.scores)
-            summary = self._describe("completed") | summarize(result.scores)
-            summary |= {"surface_tolerance_mm": self.settings.surface_tolerance, "metrics": result.metrics}
-            if rule := LesionRule.of(self.settings):
-                summary["lesion_rule"] = rule.to_json()
-            scored = {score.case for score in result.scores}
-            if seen := sum(f"training case {case}" in self.identity["data"] for case in scored):
-                summary["cases_also_trained_on"] = seen
+            self._write_results(result)
         else:
-            summary = self._describe("interrupted") | {"signal": self.progress.signal}
-        with writing(self.run.summary):
-            self.run.write_summary(summary)
+            with writing(self.run.summary):
+                self.run.write_summary(self._describe("interrupted") | {"signal": self.progress.signal})
         return self.run.read_summary() or {}
+
+    def _write_results(self, result: ValidationResult) -> None:
+        weights = snapshot(self.network.state_dict())
+        require_finite(weights, self.progress.step)
+        summary = self._describe("completed") | summarize(result.scores)
+        summary |= {"surface_tolerance_mm": self.settings.surface_tolerance, "metrics": result.metrics}
+        if rule := LesionRule.of(self.settings):
+            summary["lesion_rule"] = rule.to_json()
+        if self.split.left_out:
+            summary[LEAKED] = self.split.left_out
+        if not self.split.is_test:
+            summary[SEEN] = summary["cases"]
+        if result.confidence:
+            with writing(self.run.calibration):
+                Calibration.fit(result.scores, result.confidence).save(self.run.calibration)
+        write_tensors(self.run.model, weights)
+        with writing(self.run.path):
+            set_aside_additions(self.run.path, result.metrics)
+            self.run.write_summary(summary, *score_tables(self.run.path, result.scores))
 
     def _record_failure(self, verdict: Verdict) -> None:
         """Called on every rank that still can, since rank 0 may be the one that is gone."""
@@ -136,8 +143,6 @@ class Results:
                 "Train for longer with a higher trainer.max_steps, or in a new run with a larger trainer.budget.",
                 style="yellow",
             )
-        if seen := summary.get("cases_also_trained_on"):
-            console.warn(f"The network has trained on {seen} of these cases, so the scores are no test.")
         for name, value in summary["metrics"].items():
             shown = "undefined" if value is None else f"{value:.4f}"
             console.say(f"{name}: {shown}")

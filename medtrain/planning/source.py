@@ -108,15 +108,12 @@ def open_source(init_from: str | None) -> Source | None:
     path = Path(init_from)
     if not path.exists():
         raise UserError(f"trainer.init_from={path} does not exist. Give a run folder or a weights file.")
-    run = RunDir(path if path.is_dir() else path.parent)
+    if (run := RunDir.of_weights(path)) is None:
+        return None
     if path.is_dir():
         run.refuse_nnunet_folder()
         if not run.model.exists() and (folds := list(run.folds().values())):
             raise UserError(f"trainer.init_from={path} holds several networks. Give one fold, such as {folds[0].path}.")
-    if path.is_file() and path.parent == RunDir(path.parent.parent).checkpoints:
-        run = RunDir(path.parent.parent)
-    elif path.is_file() and not path.match("model*.pt"):
-        return None
     if not (run.plan.is_file() and run.config.is_file()):
         return None
     stored = read_yaml(run.config)

@@ -6,6 +6,7 @@ from medtrain.config.data_settings import DESCRIBING
 from medtrain.config.schema import Config, DataConfig, SyntheticConfig
 from medtrain.config.settings import check_limits
 from medtrain.datasets.dataset import Dataset
+from medtrain.datasets.splits.history import History
 from medtrain.errors import UserError
 from medtrain.findings import Code, Outcome
 from medtrain.report.studies import Run
@@ -37,7 +38,7 @@ def _verified(config: DataConfig, run: Run) -> Dataset:
         raise UserError(f"The dataset is no longer at {config.root}. {fix}")
     changed = f"The dataset {f'at {config.root}' if config.root else 'that is generated'} has changed since training"
     try:
-        dataset = open_dataset(config, _CHECK_THREADS)
+        dataset = open_dataset(config, _CHECK_THREADS, History(has_begun=True))
     except UserError as error:
         raise UserError(f"{changed}, or cannot be read. {fix}\n{error}") from None
     if checksum(data_fingerprint(dataset, dataset.splits[config.split_index])) != run.summary.get("data_fingerprint"):

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,7 +14,7 @@ from filelock import Timeout
 
 from medtrain import console
 from medtrain.errors import RunFailed, UserError
-from medtrain.files import PARTIAL_SUFFIX, read_json, require_format, write_json
+from medtrain.files import PARTIAL_SUFFIX, json_text, read_json, require_format, write_together
 from medtrain.locks import is_locked, locked
 
 SUMMARY_FORMAT = 1
@@ -30,6 +30,15 @@ def new_run_name() -> str:
 class RunDir:
     path: Path
 
+    @classmethod
+    def of_weights(cls, path: Path) -> "RunDir | None":
+        """The run that a folder is, or that a weights file belongs to by its name and place."""
+        if path.is_dir():
+            return cls(path)
+        if path.parent == cls(path.parent.parent).checkpoints:
+            return cls(path.parent.parent)
+        return cls(path.parent) if path.match("model*.pt") else None
+
     @property
     def config(self) -> Path:
         return self.path / "config.yaml"
@@ -41,6 +50,10 @@ class RunDir:
     @property
     def split(self) -> Path:
         return self.path / "split.json"
+
+    @property
+    def trained_on(self) -> Path:
+        return self.path / "trained_on.json"
 
     @property
     def model(self) -> Path:
@@ -131,7 +144,7 @@ class RunDir:
         if self.plan.exists() or self.saved_checkpoints():
             return
         results = (self.model, self.cases, self.lesions, self.summary)
-        for path in (self.config, self.split, *results, self.best, self.history):
+        for path in (self.config, self.split, self.trained_on, self.calibration, *results, self.best, self.history):
             if path.exists():
                 raise UserError(
                     f"{self.path} is no run folder, and a run would overwrite its {path.name}. Choose another run.dir."
@@ -150,8 +163,11 @@ class RunDir:
                 stack.callback(console.log.removeHandler, handler)
             yield
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.summary, {"format": SUMMARY_FORMAT, **summary})
+    def write_summary(
+        self, summary: dict[str, Any], results: Mapping[Path, str] | None = None, stale: Sequence[Path] = ()
+    ) -> None:
+        """Together with the text files in `results`, and last, since it says that they are whole."""
+        write_together({**(results or {}), self.summary: json_text({"format": SUMMARY_FORMAT, **summary})}, stale)
 
     def read_summary(self) -> dict[str, Any] | None:
         """`None` while the run is going, and after a kill that left no time to write one."""

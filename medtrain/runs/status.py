@@ -85,8 +85,10 @@ def _run_status(run: RunDir) -> Status:
         state = "running" if steps and not summary else "starting"
     elif summary:
         state = str(summary.get("status"))
+    elif steps or run.saved_checkpoints():
+        state = "killed"
     else:
-        state = "weights only" if run.model.exists() and not steps else "killed"
+        state = "weights only" if run.model.exists() else "not started"
     return Status(
         run.path,
         state,

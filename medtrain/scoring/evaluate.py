@@ -17,7 +17,7 @@ from medtrain.datasets.findings import Findings
 from medtrain.datasets.references import name_structures
 from medtrain.distributed.placement import usable_cores
 from medtrain.errors import UserError
-from medtrain.files import read_json, write_json, writing_out
+from medtrain.files import json_text, read_json, write_together, writing_out
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.volumes import Volume
 from medtrain.scoring.case_volumes import read_pair
@@ -27,7 +27,7 @@ from medtrain.scoring.metrics import Score, distinct_values, score_case
 from medtrain.scoring.outcome import Outcome
 from medtrain.scoring.pairing import Pair, Selection, pair_cases
 from medtrain.scoring.summary import summarize
-from medtrain.scoring.table import is_lesion_table, read_cases, write_cases, write_lesions
+from medtrain.scoring.table import is_lesion_table, read_cases, score_tables
 from medtrain.text import some
 from medtrain.threads import map_in_threads
 
@@ -126,9 +126,9 @@ def evaluate(
         summary["lesion_rule"] = rule.to_json()
     if out is not None:
         with writing_out(out):
-            write_cases(out / "cases.csv", scores)
-            write_lesions(out / "lesions.csv", scores)
-            write_json(out / "summary.json", summary)
+            tables, stale = score_tables(out, scores)
+            # The summary comes first, because it shows whose the tables are.
+            write_together({out / "summary.json": json_text(summary)} | tables, stale)
     return summary
 
 

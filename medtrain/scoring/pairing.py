@@ -10,7 +10,7 @@ from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.folders import pairing_key
 from medtrain.datasets.layouts.labelled import find_labelled
 from medtrain.datasets.locate import missing_path
-from medtrain.datasets.splits import read_splits
+from medtrain.datasets.splits.split_file import read_splits
 from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
 from medtrain.errors import UserError
 from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key, skipped_images
@@ -117,8 +117,7 @@ def _by_key(path: Path, role: str, findings: Findings) -> dict[str, Path]:
 
 
 def _validation_cases(path: Path, fold: int, names: dict[str, str], findings: Findings) -> set[str]:
-    # Only this fold's validation cases need labels here, so the reader's findings on the rest are dropped.
-    splits = read_splits(path, list(names.values()), Findings())
+    splits = read_splits(path, names.values())
     if not 0 <= fold < len(splits):
         raise UserError(f"--fold is {fold}, but {path} has {counted(len(splits), 'fold')}, counted from 0.")
     validated = set(splits[fold].val)

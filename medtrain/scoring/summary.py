@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 
 from medtrain import console
-from medtrain.imaging.filenames import name_key
+from medtrain.datasets.subject_names import subject_key
+from medtrain.findings import Code, warn
 from medtrain.scoring.metrics import Score
 from medtrain.scoring.outcome import Outcome
 from medtrain.scoring.table import LESION_MEASURES
+from medtrain.text import some
 
 MEASURES = ("dice", "hd95_mm", "surface_dice", "volume_error_ml")
 """Those that a summary of any release has."""
 LESION_OUTCOMES = (Outcome.FOUND, Outcome.MISSED, Outcome.FALSE_POSITIVE)
+SEEN = "cases_also_trained_on"
+"""In a summary whose scores are no test: the number of its cases that trained the model, or whose subjects did."""
+LEAKED = "cases_leaked"
+"""In a summary: the cases that are not scored for that reason."""
 RESAMPLES = 2000
 BOOTSTRAP_SEED = 0
 
@@ -51,7 +57,7 @@ def summarize(scores: Sequence[Score]) -> dict[str, Any]:
 def number_subjects(subjects: Iterable[str | None]) -> np.ndarray:
     """For each case's subject, a number from 0 on. A case with none is a subject of its own."""
     numbers: dict[str | int, int] = {}
-    keys = [name_key(subject) if subject else position for position, subject in enumerate(subjects)]
+    keys = [subject_key(subject) if subject else position for position, subject in enumerate(subjects)]
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=int)
 
 
@@ -96,8 +102,20 @@ def print_summary(summary: dict[str, Any]) -> None:
                 *(str(counts[outcome]) for outcome in shown),
             ]
         )
-    header = ["\nLabel", "\nDice", "95%\ninterval", "HD95\nmm", "Surf.\nDice", "Volume\nerr. ml"]
+    tolerance = summary.get("evaluation", summary).get("surface_tolerance_mm")
+    header = [
+        "\nLabel",
+        "\nDice",
+        "95%\ninterval",
+        "HD95\nmm",
+        f"Surf. Dice\nat {tolerance:g} mm" if tolerance else "Surf.\nDice",
+        "Volume\nerr. ml",
+    ]
     console.table([*header, "\nMissed", "False\npos.", "\nAbsent"], rows)
+    if leaked := summary.get(LEAKED):
+        console.say(f"Not scored, because they or their subjects trained the model: {some(leaked)}.")
+    if seen := summary.get(SEEN):
+        warn(Code.NO_TEST, f"The network has trained on {seen} of these cases or their subjects, so this is no test.")
     if "lesions" in summary:
         _print_lesions(summary)
 

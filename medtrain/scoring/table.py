@@ -2,13 +2,15 @@
 
 import csv
 import io
+import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from medtrain.errors import UserError
-from medtrain.files import write_text
+from medtrain.findings import Code, warn
 from medtrain.scoring.lesions import Detection, Lesion, share
 from medtrain.scoring.metrics import Score
 from medtrain.scoring.outcome import Outcome
@@ -23,18 +25,26 @@ _OUR_COLUMNS = (*COLUMNS, *LESION_MEASURES, *LESION_COUNTS)
 _LESIONS_HEADER = ["case", "label", "lesion", *Lesion._fields]
 
 
-def write_cases(path: Path, scores: Iterable[Score]) -> None:
+def score_tables(folder: Path, scores: Sequence[Score]) -> tuple[dict[Path, str], list[Path]]:
+    """For `write_together`: the tables' texts, and an earlier table of lesions if these scores have none."""
+    texts, lesions = {folder / "cases.csv": cases_text(scores)}, folder / "lesions.csv"
+    if any(score.detection for score in scores):
+        return texts | {lesions: _as_text(_LESIONS_HEADER, (row for each in scores for row in _lesion_rows(each)))}, []
+    return texts, [lesions] if is_lesion_table(lesions) else []
+
+
+def cases_text(scores: Iterable[Score]) -> str:
     """A row per case and label."""
     scores = list(scores)
     columns = _OUR_COLUMNS if any(score.detection for score in scores) else COLUMNS
     metrics = list(dict.fromkeys(name for score in scores for name in score.metrics))
     header = [*columns, *(as_cell(f"metrics.{name}" if name in _OUR_COLUMNS else name) for name in metrics)]
     rows = ([*(_cell(score, column) for column in columns), *map(score.metrics.get, metrics)] for score in scores)
-    _write_table(path, header, rows)
+    return _as_text(header, rows)
 
 
 def read_cases(path: Path) -> list[Score]:
-    """The scores that `write_cases` was given, to the last bit, less the single lesions."""
+    """The scores that `cases_text` was given, to the last bit, less the single lesions."""
     try:
         header, *rows = _read_table(path)
         return [_parse(dict(zip(header, row, strict=True))) for row in rows]
@@ -43,14 +53,6 @@ def read_cases(path: Path) -> list[Score]:
             f"{path} is not a table of scores with the columns {', '.join(REQUIRED_COLUMNS)}. "
             "Restore it, or write it again with `medtrain evaluate`."
         ) from None
-
-
-def write_lesions(path: Path, scores: Sequence[Score]) -> None:
-    """A row per lesion. Where lesions were not scored, an earlier table of them is removed."""
-    if any(score.detection for score in scores):
-        _write_table(path, _LESIONS_HEADER, (row for score in scores for row in _lesion_rows(score)))
-    elif is_lesion_table(path):
-        path.unlink()
 
 
 def with_lesions(scores: Sequence[Score], path: Path) -> list[Score]:
@@ -74,6 +76,27 @@ def with_lesions(scores: Sequence[Score], path: Path) -> list[Score]:
     return completed
 
 
+def has_additions(path: Path, metrics: Iterable[str] = ()) -> bool:
+    """Whether a table is there and has more than medtrain's own columns, with those of a run's `metrics`."""
+    if not os.path.lexists(path):
+        return False
+    ours = {*_OUR_COLUMNS, *_LESIONS_HEADER, *metrics}
+    with suppress(UserError, ValueError, csv.Error):
+        header, *rows = _read_table(path)
+        columns = {column.removeprefix(TEXT_MARK).removeprefix("metrics.") for column in header}
+        return not columns <= ours or any(len(row) > len(header) for row in rows)
+    return path.stat().st_size > 0
+
+
+def set_aside_additions(folder: Path, metrics: Iterable[str]) -> None:
+    """Before the tables are replaced: one that somebody has added to goes on as `cases-edited.csv`."""
+    for path in (folder / "cases.csv", folder / "lesions.csv"):
+        if has_additions(path, metrics):
+            names = (f"{path.stem}-edited{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+            kept = path.rename(next(each for each in map(path.with_stem, names) if not os.path.lexists(each)))
+            warn(Code.TABLE_KEPT, f"{path} has columns that are not medtrain's, so it is kept as {kept.name}.")
+
+
 def is_lesion_table(path: Path) -> bool:
     with suppress(UserError, ValueError, csv.Error):
         return next(_read_table(path), None) == _LESIONS_HEADER
@@ -93,12 +116,12 @@ def _lesion_rows(score: Score) -> Iterator[tuple[object, ...]]:
         yield *names, number, *lesion
 
 
-def _write_table(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+def _as_text(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)
     writer.writerows(rows)
-    write_text(path, text.getvalue())
+    return text.getvalue()
 
 
 def _read_table(path: Path) -> Iterator[list[str]]:

@@ -10,10 +10,12 @@ from typing import Any
 from medtrain import console
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset
+from medtrain.datasets.splits.choice import refuse_fold
+from medtrain.datasets.splits.history import read_history
 from medtrain.distributed.placement import usable_cores
 from medtrain.distributed.signals import SignalListener, signal_name
 from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
-from medtrain.findings import show, write_findings
+from medtrain.findings import Findings, show, write_findings
 from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
 from medtrain.study.fold_plans import Fold, prepare_folds
@@ -29,20 +31,24 @@ def cross_validate(config: Config) -> None:
     """Start or resume every fold. This process must have computed nothing with torch, since it may be forked."""
     require_one_process("crossval")
     config = replace(config, data=replace(config.data, fold=0))
-    with storing_refusal(StudyDir(Path(config.run.dir)) if config.run.dir else None):
-        dataset = open_dataset(config.data, usable_cores(), config.run.dir)
+    folder = StudyDir(Path(config.run.dir or f"{default_folder(config)}-crossval").absolute())
+    history = read_history(str(folder.path), config.trainer.init_from)
+    with storing_refusal(folder if config.run.dir else None):
+        dataset = open_dataset(config.data, usable_cores(), history)
+        if not history.has_begun and dataset.splits[0].is_test:  # The check has judged the first fold.
+            _require_tests(dataset, config)
     if config.data.root:
         show(dataset.findings)
-    _require_disjoint_folds(dataset, config)
+    _require_disjoint_folds(dataset)
     slots = allocate_slots(config.launch, len(dataset.splits))
-    folder = StudyDir(Path(config.run.dir or f"{default_folder(config)}-crossval").absolute())
     with folder.claimed():
         _refuse_surplus_folds(folder, dataset)
         console.say(f"{counted(len(dataset.splits), 'fold')} in {folder.path}, {slots.description}.", style="bold")
         preparation = partial(prepare_folds, replace(config, launch=slots.settings), dataset, folder)
         folds = run_in_child(preparation, slots.settings)
         with SignalListener() as signals:
-            _open_folders(folder, folds)
+            _open_folders(folds)
+            withdraw_results(folder, config.metrics)
             with writing(folder.path):
                 write_findings(folder.path, dataset.findings)
             pool = FoldPool(folds, slots, signals)
@@ -55,13 +61,21 @@ def cross_validate(config: Config) -> None:
     show_results(folder, summary)
 
 
-def _require_disjoint_folds(dataset: Dataset, config: Config) -> None:
+def _require_disjoint_folds(dataset: Dataset) -> None:
     counts = Counter(name for split in dataset.splits for name in split.val)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise UserError(
-            f"{config.data.split} validates {some(repeated)} in more than one fold, and an out-of-fold table scores "
+            f"The split validates {some(repeated)} in more than one fold, and an out-of-fold table scores "
             "each case once. Keep each case in the 'val' list of one fold."
         )
+
+
+def _require_tests(dataset: Dataset, config: Config) -> None:
+    findings = Findings(config.data.accept)
+    for number, split in enumerate(dataset.splits):
+        if not split.is_test:
+            refuse_fold(f"Fold {number}", split, bool(config.trainer.init_from), findings)
+    findings.raise_refusals()
 
 
 def _refuse_surplus_folds(folder: StudyDir, dataset: Dataset) -> None:
@@ -73,14 +87,13 @@ def _refuse_surplus_folds(folder: StudyDir, dataset: Dataset) -> None:
         )
 
 
-def _open_folders(folder: StudyDir, folds: Sequence[Fold]) -> None:
+def _open_folders(folds: Sequence[Fold]) -> None:
     for fold in folds:
         if fold.is_finished:
             console.say(f"{fold.name} is already finished.")
         # All at the start, so that `predict` cannot take the first few folds for the whole ensemble.
         with writing(fold.run.logs):
             fold.run.logs.mkdir(parents=True, exist_ok=True)
-    withdraw_results(folder)
 
 
 def _status(pool: FoldPool, fold: Fold) -> str:

@@ -11,7 +11,7 @@ from medtrain.datasets.dataset import Dataset, Split
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.handlers.checkpoint import newest_checkpoint
-from medtrain.handlers.soundness import has_description, has_results
+from medtrain.handlers.soundness import has_description, has_results, has_split
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.memory import usable_bytes
 from medtrain.patches.cache import CaseCache, cache_root
@@ -81,4 +81,5 @@ def _is_finished(run: RunDir, config: Config, dataset: Dataset) -> bool:
     _, checkpoint = find_resume_point(run, config, dataset)
     if checkpoint is None or "extended_from" in checkpoint:
         return False
-    return has_description(run) and has_results(run, checkpoint["step"])
+    split = dataset.splits[config.data.split_index]
+    return has_description(run) and has_split(run) and has_results(run, checkpoint["step"], split)

@@ -4,8 +4,6 @@ A low Dice alone also marks cases that are merely hard. There the network is uns
 Dice falls short of what the network's confidence leads one to expect.
 """
 
-import csv
-import io
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,6 +19,7 @@ from medtrain.runs.folder import RunDir
 from medtrain.scoring.metrics import Score
 from medtrain.scoring.table import read_cases
 from medtrain.study.folder import StudyDir
+from medtrain.tables import CaseTable, Cells
 from medtrain.text import as_cell
 
 COLUMNS = ("case", "contradiction", "label", "dice", "expected_dice", "reference_ml", "predicted_ml")
@@ -39,11 +38,23 @@ class Suspect:
     expected_dice: float
 
 
-def review_labels(folder: StudyDir) -> list[str]:
-    """Write the table of a finished cross-validation, and return its first few cases."""
-    suspects = rank_labels(read_cases(folder.cases), expected_out_of_fold(folder))
-    _write(folder.label_review, suspects)
+def most_contradicted(suspects: Sequence[Suspect]) -> list[str]:
     return [each.worst.case for each in suspects[:_MOST_NAMED] if each.contradiction > 0]
+
+
+def review_table(folder: StudyDir, suspects: Sequence[Suspect]) -> dict[Path, str]:
+    """The table's path and its new text, with the columns that people have added."""
+    table = CaseTable.open(folder.label_review, COLUMNS[:2])
+    return {table.path: table.rewritten(COLUMNS, map(_cells, suspects))}
+
+
+def withdraw_review(folder: StudyDir) -> None:
+    """What people have added stays, and waits for the new rows."""
+    table = CaseTable.open(folder.label_review, COLUMNS[:2])
+    if set(table.columns) <= set(COLUMNS) and len(table.rows) == len(table.by_case()):
+        table.path.unlink(missing_ok=True)
+    else:
+        write_text(table.path, table.rewritten(COLUMNS, []))
 
 
 def expected_out_of_fold(folder: StudyDir) -> ExpectedDice:
@@ -87,13 +98,9 @@ def rank_labels(scores: Sequence[Score], expected: Mapping[tuple[str, str], floa
     return sorted(suspects, key=lambda each: (-each.contradiction, each.worst.case))
 
 
-def _write(path: Path, suspects: Sequence[Suspect]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    for each in suspects:
-        worst = each.worst
-        dice = [f"{value:.3f}" for value in (worst.dice, each.expected_dice)]
-        volumes = [f"{value:.6g}" for value in (worst.reference_ml, worst.predicted_ml)]
-        writer.writerow([as_cell(worst.case), f"{each.contradiction:.1f}", as_cell(worst.label), *dice, *volumes])
-    write_text(path, text.getvalue())
+def _cells(suspect: Suspect) -> Cells:
+    worst = suspect.worst
+    dice = [f"{value:.3f}" for value in (worst.dice, suspect.expected_dice)]
+    volumes = [f"{value:.6g}" for value in (worst.reference_ml, worst.predicted_ml)]
+    cells = [as_cell(worst.case), f"{suspect.contradiction:.1f}", as_cell(worst.label), *dice, *volumes]
+    return dict(zip(COLUMNS, cells, strict=True))

@@ -1,17 +1,25 @@
 """A cross-validation's own `cases.csv` and `summary.json`, and the same on the console."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from medtrain import console
 from medtrain.datasets.dataset import Dataset
+from medtrain.findings import Code, warn
 from medtrain.runs.folder import RunDir, writing
-from medtrain.scoring.summary import print_summary, summarize
-from medtrain.scoring.table import read_cases, with_lesions, write_cases, write_lesions
+from medtrain.scoring.metrics import Score
+from medtrain.scoring.summary import LEAKED, SEEN, print_summary, summarize
+from medtrain.scoring.table import is_lesion_table, read_cases, score_tables, set_aside_additions, with_lesions
 from medtrain.study.fold_plans import Fold
 from medtrain.study.folder import StudyDir
-from medtrain.study.label_review import review_labels
+from medtrain.study.label_review import (
+    expected_out_of_fold,
+    most_contradicted,
+    rank_labels,
+    review_table,
+    withdraw_review,
+)
 from medtrain.text import counted, some
 
 _KEPT_OF_A_FOLD = ("step", "train_seconds", "patches_per_second", "dice")
@@ -25,13 +33,15 @@ def describe_fold(fold: Fold, dataset: Dataset, status: str) -> dict[str, Any]:
     return {"fold": number, "status": status, "cases": len(dataset.splits[number].val), **kept}
 
 
-def withdraw_results(folder: StudyDir) -> None:
+def withdraw_results(folder: StudyDir, metrics: Iterable[str]) -> None:
     """While folds are training there is no table, so one that is stale or partial is never taken for the result."""
     with writing(folder.path):
         folder.summary.unlink(missing_ok=True)
-        folder.label_review.unlink(missing_ok=True)
+        withdraw_review(folder)
+        set_aside_additions(folder.path, metrics)
         folder.cases.unlink(missing_ok=True)
-        write_lesions(folder.lesions, [])
+        if is_lesion_table(folder.lesions):
+            folder.lesions.unlink()
 
 
 def record_results(
@@ -40,7 +50,7 @@ def record_results(
     """`ending` has the `status`, and the `signal` or `error` behind it. Only a completed study gets scores."""
     elapsed = sum(fold["train_seconds"] or 0 for fold in folds)
     patches = sum((fold["train_seconds"] or 0) * (fold["patches_per_second"] or 0) for fold in folds)
-    validated = {name for split in dataset.splits for name in split.val}
+    validated = {name for split in dataset.splits for name in split.val + split.left_out}
     summary = ending | {
         "step": sum(fold["step"] or 0 for fold in folds),
         "world_size": at_once,
@@ -51,19 +61,23 @@ def record_results(
         "folds": list(folds),
     }
     with writing(folder.path):
-        if ending["status"] == "completed":
-            summary |= _pool_scores(folder, dataset, [folder.fold(fold["fold"]) for fold in folds])
-            summary["most_contradicted"] = review_labels(folder)
-        folder.write_summary(summary)
+        if ending["status"] != "completed":
+            folder.write_summary(summary)
+            return summary
+        scores, pooled = _pool_scores(dataset, [folder.fold(fold["fold"]) for fold in folds])
+        suspects = rank_labels(scores, expected_out_of_fold(folder))
+        summary |= pooled | {"most_contradicted": most_contradicted(suspects)}
+        tables, stale = score_tables(folder.path, scores)
+        folder.write_summary(summary, review_table(folder, suspects) | tables, stale)
     return summary
 
 
-def _pool_scores(folder: StudyDir, dataset: Dataset, runs: Sequence[RunDir]) -> dict[str, Any]:
-    """Write the folds' tables as one, and summarise it."""
+def _pool_scores(dataset: Dataset, runs: Sequence[RunDir]) -> tuple[list[Score], dict[str, Any]]:
+    """The folds' scores as one table, and its summary."""
     first, *others = [run.read_summary() or {} for run in runs]
     rule = first.get("lesion_rule")
     if any(other.get("lesion_rule") != rule for other in others):
-        console.warn("The folds differ in their validation.lesion settings, so their lesion scores are not pooled.")
+        warn(Code.NOT_SCORED, "The folds differ in their validation.lesion settings, so their lesions are not pooled.")
         rule = None
     scores = []
     for run in runs:
@@ -72,10 +86,12 @@ def _pool_scores(folder: StudyDir, dataset: Dataset, runs: Sequence[RunDir]) -> 
     # A fold that an earlier release finished names no subjects.
     scores = [replace(score, subject=dataset.cases[score.case].subject) for score in scores]
     scores.sort(key=lambda score: score.case)
-    write_cases(folder.cases, scores)
-    write_lesions(folder.lesions, scores)
     summary = summarize(scores) | {"surface_tolerance_mm": first.get("surface_tolerance_mm")}
-    return summary | ({"lesion_rule": rule} if rule else {})
+    if leaked := sorted(name for split in dataset.splits for name in split.left_out):
+        summary[LEAKED] = leaked
+    if seen := sum(len(split.val) for split in dataset.splits if not split.is_test):
+        summary[SEEN] = seen
+    return scores, summary | ({"lesion_rule": rule} if rule else {})
 
 
 def show_results(folder: StudyDir, summary: dict[str, Any]) -> None:
@@ -84,9 +100,8 @@ def show_results(folder: StudyDir, summary: dict[str, Any]) -> None:
     console.say(f"\nOut-of-fold scores of the final weights on {counted(summary['cases'], 'case')}", style="bold")
     print_summary(summary)
     if left_out := summary["cases_in_no_fold"]:
-        console.warn(
-            f"These scores leave out {counted(len(left_out), 'case')} that no fold validates: {some(left_out)}."
-        )
+        cases = counted(len(left_out), "case")
+        warn(Code.NOT_SCORED, f"These scores leave out {cases} that no fold validates: {some(left_out)}.")
     if suspects := summary["most_contradicted"]:
         console.say(f"\nThe out-of-fold masks contradict these cases' labels most: {some(suspects)}.")
     console.say(f"\n  Scores   {folder.cases}\n  Labels   {folder.label_review}\n  Summary  {folder.summary}")

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -15,10 +15,13 @@ from medtrain.config.layers import group_option
 from medtrain.config.schema import Component, Config, DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
+from medtrain.datasets.splits.history import TRAINING_CASE, History, read_history
+from medtrain.datasets.splits.split_file import write_splits
+from medtrain.datasets.splits.trained_on import TrainingSet, fingerprints_of, write_training_sets
 from medtrain.datasets.synthetic import dataset_folder, ensure_dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
-from medtrain.files import read_json, write_text
+from medtrain.files import write_text
 from medtrain.findings import show
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.trust import reasons_to_distrust
@@ -68,6 +71,14 @@ class Experiment:
             plan.save(run.plan)
             write_text(run.config, to_yaml(repeat))
 
+    def save_split(self, run: RunDir) -> None:
+        """Write `split.json`, and `trained_on.json` with the cases behind the first weights too."""
+        fingerprints = fingerprints_of(self.dataset.cases, self.dataset.stats)
+        own = TrainingSet.of([fingerprints[name] for name in self.split.train])
+        with writing(run.path):
+            write_training_sets(run.trained_on, [*self.dataset.inherited, own])
+            write_splits(run.split, self.dataset.splits)
+
     @property
     def unknown_outputs(self) -> UnknownOutputs:
         return UnknownOutputs({name: case.unknown for name, case in self.dataset.cases.items()}, self.plan)
@@ -83,23 +94,11 @@ def using_cache(config: DataConfig) -> AbstractContextManager[None]:
     return in_use(cache, Path(config.root) if config.root else dataset_folder(cache, config.synthetic))
 
 
-def open_dataset(config: DataConfig, threads: int, run_dir: str | None = None) -> Dataset:
+def open_dataset(config: DataConfig, threads: int, history: History | None = None) -> Dataset:
     """The checked dataset, generated first if the config names none."""
     cache = cache_root(config)
     root = Path(config.root) if config.root else ensure_dataset(cache, config.synthetic)
-    stored_split = _stored_split(RunDir(Path(run_dir))) if run_dir else None
-    return screened(check_dataset(root, config, cache, threads, stored_split), config)
-
-
-def _stored_split(run: RunDir) -> Path | None:
-    """That of a run that has begun, or of the cross-validation that the folder holds or is a fold of."""
-    study = RunDir(run.path.parent)
-    siblings = [study.fold(0)] if run.path.name.startswith("fold-") else []
-    for each in (run, run.fold(0), *siblings):
-        with suppress(UserError):  # Without it the split is made anew, and a resume refuses one that differs.
-            read_json(each.split)
-            return each.split
-    return None
+    return screened(check_dataset(root, config, cache, threads, history), config)
 
 
 def open_dataset_together(config: Config, world: World) -> Dataset:
@@ -108,7 +107,9 @@ def open_dataset_together(config: Config, world: World) -> Dataset:
     require_same("versions", versions(), world)
     require_same("config", shared_settings(config), world)
     threads = world.cores * world.ranks_on_host
-    dataset = world.host_leader_first(lambda: open_dataset(data, threads, config.run.dir))
+    # Other hosts may not see the run folder.
+    history = world.on_main(lambda: read_history(config.run.dir, config.trainer.init_from))
+    dataset = world.host_leader_first(lambda: open_dataset(data, threads, history))
     require_same("data", data_fingerprint(dataset, dataset.splits[data.split_index]), world)
     if data.root:
         show(dataset.findings)
@@ -184,9 +185,9 @@ def shared_settings(config: Config) -> dict[str, Any]:
 def data_fingerprint(dataset: Dataset, split: Split) -> dict[str, Any]:
     """By content, so that a dataset may move but not change."""
     fingerprint = {"labels": repr(dataset.labels.to_json())}
-    for side, names in (("training", split.train), ("validation", split.val)):
+    for side, names in ((TRAINING_CASE, split.train), ("validation case ", sorted(split.val + split.left_out))):
         for name in names:
-            fingerprint[f"{side} case {name}"] = dataset.stats[name].digest[:16]
+            fingerprint[side + name] = dataset.stats[name].digest[:16]
     return fingerprint
 
 

@@ -126,6 +126,7 @@ def attach_handlers(
     results = Results(
         run=run,
         plan=plan,
+        split=experiment.split,
         identity=identity,
         settings=config.validation,
         is_extension=resumed is not None and "extended_from" in resumed,

@@ -14,7 +14,7 @@ from medtrain import console
 from medtrain.config.compose import at_moment, plan_references
 from medtrain.config.schema import Config
 from medtrain.datasets.dataset import Dataset
-from medtrain.datasets.splits import write_splits
+from medtrain.datasets.splits.history import read_history
 from medtrain.distributed.launch import existing_ranks, launch
 from medtrain.distributed.placement import restartable_job_name
 from medtrain.distributed.signals import signal_name
@@ -25,7 +25,7 @@ from medtrain.findings import Refused, read_findings, write_findings
 from medtrain.findings.record import Record, recording
 from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.results import Results
-from medtrain.handlers.soundness import has_description
+from medtrain.handlers.soundness import has_description, has_split
 from medtrain.handlers.stock.refusals import advice_against
 from medtrain.handlers.stock.states import with_state
 from medtrain.nn.precision import numerics
@@ -35,7 +35,7 @@ from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
-from medtrain.training.experiment import Experiment, open_dataset_together, set_up, using_cache
+from medtrain.training.experiment import Experiment, open_dataset, open_dataset_together, set_up, using_cache
 from medtrain.training.factory import attach_handlers, build_trainer
 from medtrain.training.fine_tuning import start_from
 from medtrain.training.gradients import Learner
@@ -122,9 +122,9 @@ def build_engines(config: Config) -> Iterator[Engines]:
 @contextmanager
 def open_run(config: Config, world: World) -> Iterator[Engines]:
     with using_cache(config.data):
+        folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config))).absolute()
         with storing_refusal(RunDir(Path(config.run.dir)) if config.run.dir and world.is_main else None):
-            dataset = open_dataset_together(config, world)
-        folder = Path(world.on_main(lambda: config.run.dir or _folder_to_resume(config, dataset))).absolute()
+            dataset = open_dataset_together(config.in_folder(str(folder)), world)
         config = at_moment(config, world.on_main(datetime.now))
         with open_run_on(dataset, config.in_folder(str(folder)), world) as engines:
             yield engines
@@ -193,7 +193,7 @@ def default_folder(config: Config) -> str:
     return f"runs/{job}-{checksum(key)[:6]}" if job else f"runs/{new_run_name()}"
 
 
-def _folder_to_resume(config: Config, dataset: Dataset) -> str:
+def _folder_to_resume(config: Config) -> str:
     """The default folder, unless this job began the same run under an earlier release, which hashed other settings."""
     folder, job = default_folder(config), restartable_job_name()
     if not job or Path(folder).exists():
@@ -201,6 +201,7 @@ def _folder_to_resume(config: Config, dataset: Dataset) -> str:
     for earlier in map(RunDir, sorted(Path("runs").glob(f"{job}-??????"))):
         with suppress(UserError):  # It is the run of another config.
             if read_json(earlier.plan)["format"] < PLAN_FORMAT:
+                dataset = open_dataset(config.data, 1, read_history(str(earlier.path), config.trainer.init_from))
                 _, checkpoint = find_resume_point(earlier, config, dataset)
                 if checkpoint and "extended_from" not in checkpoint:
                     return str(earlier.path)
@@ -215,7 +216,8 @@ def _write_description(run: RunDir, experiment: Experiment, resumed: dict[str, A
             run.best.unlink(missing_ok=True)
         if not resumed or "extended_from" in resumed or not has_description(run):
             experiment.save(run)
-            write_splits(run.split, experiment.dataset.splits)
+        if not resumed or not has_split(run):
+            experiment.save_split(run)
         record.keep_in(run.path)
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)

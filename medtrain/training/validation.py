@@ -197,8 +197,7 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         results = {name: result for shard in shards for name, result in shard.items()}
         scores = [score for name in self._names for score in results[name].scores]
         metrics = {key: mean_of_defined(results[name].metrics[key] for name in self._names) for key in self._metrics}
-        trained_on = set(self._experiment.split.train)
-        confidence = {name: results[name].confidence for name in self._names if name not in trained_on}
+        confidence = {name: results[name].confidence for name in self._names if self._experiment.split.is_test}
         preview = results[self._previewed].preview
         self._outcome = ValidationResult(scores, mean_dice(scores), metrics, preview, confidence)
         # Stock handlers take NaN, but not None.

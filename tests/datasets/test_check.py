@@ -105,7 +105,6 @@ def test_warnings_are_returned_and_not_printed(tmp_path, capsys):
     warnings = "\n".join(map(str, checked(root).findings))
     for expected in (
         "Duplicate scans: a, b",
-        "duplicate scan on both sides of the split (a = b)",
         "c.nii.gz has 6 NaN",
         "voxel of unseen",
         "empty in 1 case: d",

@@ -1,6 +1,5 @@
 """Case folders: by the user's patterns, in well-known layouts, and as DICOM exports."""
 
-import json
 import re
 import shlex
 
@@ -18,7 +17,6 @@ from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts import find_inputs
 from medtrain.datasets.layouts.known import proposal
 from medtrain.datasets.layouts.patterns import Patterns, pattern_cases
-from medtrain.datasets.splits import write_splits
 from medtrain.datasets.subjects import with_inferred_subjects
 from medtrain.errors import UserError
 
@@ -148,21 +146,11 @@ def test_an_nnunet_folder_of_nrrd_files_and_an_images_folder_of_series(tmp_path)
     assert [case.name for case in find_inputs([root / "images/a"], 1, ["CT"], config)] == ["a"]
 
 
-def test_bids_sessions_stay_on_one_side_unless_a_run_has_stored_the_split_by_case(tmp_path):
+def test_bids_sessions_stay_on_one_side(tmp_path):
     names = [f"sub-{subject}_ses-{session}" for subject in range(3) for session in range(3)]
     root = make(tmp_path / "d", ["images/{}.nii.gz"], ["labels/{}.nii.gz"], names)
     by_subject = checked(root, folds=3).splits
     assert sorted(split.val for split in by_subject) == [tuple(names[start : start + 3]) for start in (0, 3, 6)]
-
-    # The folds that these names got when each counted as its own subject.
-    released = [[names[index] for index in fold] for fold in [[1, 5, 6], [0, 2, 7], [3, 4, 8]]]
-    stored = tmp_path / "split.json"
-    stored.write_text(json.dumps([{"train": sorted(set(names) - set(val)), "val": val} for val in released]))
-    resumed = check_dataset(root, DataConfig(folds=3), tmp_path / "cache", 1, stored)
-    assert [list(split.val) for split in resumed.splits] == released
-    assert any("leaks" in warning for warning in resumed.warnings)
-    write_splits(stored, by_subject)
-    assert check_dataset(root, DataConfig(folds=3), tmp_path / "cache", 1, stored).splits == by_subject
 
 
 def make_export(root):

@@ -10,8 +10,9 @@ from chromium import open_tab
 from PIL import ImageColor
 from report_runs import CASES, LABELS, report
 
+from medtrain.files import write_text
 from medtrain.imaging.colours import colour
-from medtrain.scoring.table import read_cases, write_cases
+from medtrain.scoring.table import cases_text, read_cases
 
 RUN_NAME = "<img src=run>"
 
@@ -54,7 +55,7 @@ def test_twenty_runs_open_as_one_ranked_table(tab, tmp_path, marked_folds):
     for number, run in enumerate(runs):
         config, table = run / "config.yaml", run / "cases.csv"
         config.write_text(config.read_text().replace("seed: 0", f"seed: {number}", 1))
-        write_cases(table, [replace(score, dice=number / 20) for score in read_cases(table)])
+        write_text(table, cases_text([replace(score, dice=number / 20) for score in read_cases(table)]))
     report(tmp_path / "report.html", *runs, "--no-images")
     tab.visit(tmp_path / "report.html")
     assert tab.each("#overview tbody bdi", "element.textContent") == [run.name for run in reversed(runs)]

@@ -8,10 +8,11 @@ import torch
 from report_runs import CASES, report
 
 from medtrain import cli
+from medtrain.files import write_text
 from medtrain.report.overlays import make_gallery
 from medtrain.report.studies import read_studies
 from medtrain.scoring.summary import summarize
-from medtrain.scoring.table import read_cases, write_cases
+from medtrain.scoring.table import cases_text, read_cases
 
 SCAN = "data:image/png"
 
@@ -25,7 +26,7 @@ def run(tmp_path, marked_folds):
 def crossval(tmp_path, marked_folds):
     folder = shutil.copytree(marked_folds[0].parent, tmp_path / "crossval")
     scores = [score for fold in marked_folds for score in read_cases(fold / "cases.csv")]
-    write_cases(folder / "cases.csv", scores)
+    write_text(folder / "cases.csv", cases_text(scores))
     summary = {"format": 1, "status": "completed", "folds": [{}, {}], **summarize(scores)}
     (folder / "summary.json").write_text(json.dumps(summary))
     return folder

@@ -3,8 +3,9 @@ import csv
 import pytest
 
 from medtrain.errors import UserError
+from medtrain.files import write_text
 from medtrain.scoring.metrics import Outcome, Score
-from medtrain.scoring.table import read_cases, write_cases
+from medtrain.scoring.table import cases_text, read_cases
 
 RELEASED_HEADER = "case,label,dice,hd95_mm,surface_dice,volume_error_ml,reference_ml,predicted_ml,outcome"
 FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "'quoted"]
@@ -18,7 +19,7 @@ def test_names_stay_text_and_scores_come_back_exactly(tmp_path, name):
         Score(name, name, Outcome.FOUND, 1 / 3, 0.0, 0.1 + 0.2, -1e-9, 2.0, 2.0 - 1e-9, {}, 0.2, 1 / 7, name),
         Score("other", "organ", Outcome.ABSENT, None, None, None, None, 0.0, 0.0),
     ]
-    write_cases(tmp_path / "cases.csv", scores)
+    write_text(tmp_path / "cases.csv", cases_text(scores))
     with (tmp_path / "cases.csv").open(encoding="utf-8", newline="") as stream:
         header, first, _ = csv.reader(stream)
     assert header[:9] == RELEASED_HEADER.split(",")

@@ -140,7 +140,9 @@ def test_no_fold_outlives_a_signal_to_the_parent_alone(dataset, jobs, number):
             assert (job.run / fold / "checkpoints" / f"step-{last_step:08d}.pt").exists()
 
 
-@pytest.mark.parametrize(("change", "message"), [("seed=1", "seed: 0 in the run"), ("data.folds=2", "holds fold-2")])
+@pytest.mark.parametrize(
+    ("change", "message"), [("seed=1", "seed: 0 in the run"), ("data.folds=2", "data.folds: 3 in the run")]
+)
 def test_changed_settings_are_refused_and_the_results_kept(straight, dataset, module_jobs, change, message):
     before = stamps(straight.run)
     assert message in crossval(module_jobs, dataset, "straight", change).wait(2).output
