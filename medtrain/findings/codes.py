@@ -37,6 +37,12 @@ class Code(Enum):
     NO_ORIENTATION = WARNED, "A file does not say how the patient lies."
     NO_SPACING = WARNED, "A file gives no voxel size."
     PARTLY_COVERED = WARNED, "A resampled channel or mask covers only a part of the scan."
+    UNEVEN_SLICES = PUT_RIGHT, "A series has uneven gaps, and is interpolated to its finest."
+    SKIPPED_SLICES = PUT_RIGHT, "A structure was not drawn on every slice, and those between are interpolated."
+    STRUCTURE_OF_OTHER_SCAN = REFUSED, "A SEG or RTSTRUCT names neither its scan's series nor its frame of reference."
+    THIN_LABEL = PUT_RIGHT, "A resampled label is finer than the scan's voxels, and gets those that it passes through."
+    RESAMPLING_LOSES_LABEL = REFUSED, "Under `data.resample`, a label reaches past the first channel or gets no voxel."
+    CHANNEL_MISSES_LABEL = REFUSED, "A resampled channel does not reach a labelled structure."
 
     # Scans
     MASK_AS_SCAN = REFUSED, "A channel holds a mask and not a scan."

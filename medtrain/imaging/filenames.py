@@ -4,13 +4,18 @@ import os
 import re
 import struct
 import unicodedata
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from medtrain.errors import UserError
+from medtrain.imaging.archives import archive_of, is_archive, members, open_member
 from medtrain.text import some
 
-_EXTENSION = re.compile(r"(?:\.seg(?=\.n(?:rrd|hdr)$))?\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|dcm|ima)(\.gz)?$", re.I)
+_KIND = r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|dcm|ima)(?:\.gz)?"
+# 3D Slicer offers to save the mask of `a.nii.gz` as `a.nii.gz.seg.nrrd`.
+_EXTENSION = re.compile(rf"(?:(?:{_KIND})?\.seg(?=\.n(?:rrd|hdr)$))?{_KIND}$", re.IGNORECASE)
 _NIFTI_KINDS = ("nii", "hdr", "img")
 _UNREADABLE = re.compile(
     r"\.(mnc|vt[ki]|gipl|par|head|tiff?|png|jpe?g|bmp|np[yz]|h5|hdf5|mat|mif|zarr|zip|stl)(\.gz)?$", re.IGNORECASE
@@ -24,22 +29,39 @@ EXTENSIONS = "NIfTI, NRRD, MetaImage, MGZ or DICOM"
 def volume_kind(path: Path) -> str | None:
     """The extension of a volume, such as "nii" for `a.NII.gz`; None for any other file."""
     found = _EXTENSION.search(path.name)
-    return found[1].lower() if found else None
+    return found[2].lower() if found else None
+
+
+def is_folder(path: Path) -> bool:
+    """A zip file is read like one."""
+    return os.path.isdir(path) or is_archive(path)  # noqa: PTH112 (Path's raises where a parent cannot be entered)
 
 
 def is_dicom(path: Path) -> bool:
     """Whether a path is to be read as DICOM, whose files often have no extension. Any folder is."""
-    if os.path.isdir(path):  # noqa: PTH112 (Path's raises where a parent cannot be entered)
+    if not is_archive(path):
+        return is_folder(path) or _is_dicom_file(path)
+    try:
+        return holds_dicom(path)
+    except UserError:  # Reading it will say what is wrong.
         return True
+
+
+def _is_dicom_file(path: Path) -> bool:
     # Some scanners call their slices .img.
     if (kind := volume_kind(path)) not in (None, "img"):
         return kind in ("dcm", "ima")
     try:
-        with path.open("rb") as stream:
+        with open_member(archive, path) if (archive := archive_of(path)) else path.open("rb") as stream:
             start = stream.read(132)
     except (IsADirectoryError, FileNotFoundError):
         return False
-    except OSError:  # It may be a slice, and reading it will say what is wrong.
+    except (
+        OSError,
+        EOFError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):  # It may be a slice, and reading it will say what is wrong.
         return not path.suffix
     # In raw voxels, the first tag of a file with no preamble could be chance.
     return start[128:] == b"DICM" or (start[:4] in _FIRST_TAGS and not path.suffix[1:].isalpha())
@@ -51,18 +73,18 @@ def dicom_among(files: Iterable[Path]) -> list[Path]:
     def numbering(file: Path) -> tuple[Path, str]:
         return file.parent, _SERIAL_NUMBER.sub("#", file.name)
 
-    is_intact = {file: is_dicom(file) for file in files}
+    is_intact = {file: _is_dicom_file(file) for file in files}
     numberings = {numbering(file) for file in is_intact if is_intact[file]}
     return [file for file in is_intact if numbering(file) in numberings]
 
 
 def holds_dicom(folder: Path) -> bool:
-    return any(is_dicom(file) for file in walk_files(folder))
+    return any(_is_dicom_file(file) for file in walk_files(folder))
 
 
 def case_name(path: Path) -> str:
     """The file's name without its volume extension; other dots stay."""
-    return _EXTENSION.sub("", path.name)
+    return path.stem if path.suffix.lower() == ".zip" else _EXTENSION.sub("", path.name)
 
 
 def name_key(name: str) -> str:
@@ -83,6 +105,9 @@ def list_folder(folder: Path) -> list[Path]:
 
 def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The files in a folder and in those within it. Links are followed, though not to a folder `above` them."""
+    if is_archive(folder):
+        yield from members(folder)
+        return
     real = folder.resolve()
     for entry in () if real in above else list_folder(folder):
         if entry.is_dir():
@@ -120,7 +145,7 @@ def skipped_images(folder: Path) -> list[str]:
     """A warning if the folder has images in a format that cannot be read."""
     names = [entry.name for entry in list_folder(folder) if _UNREADABLE.search(entry.name)]
     return (
-        [f"{folder} has files that cannot be read: {some(names, 3)}. To use them, convert them to NIfTI."]
+        [f"{folder} has files that cannot be read: {some(names, 3)}. Unpack them, or convert them to NIfTI."]
         if names
         else []
     )

@@ -34,6 +34,8 @@ class Geometry:
     """The UID of a DICOM series."""
     space: str | None = None
     """The UID of its frame of reference. Coordinates in different ones cannot be compared."""
+    slice_levels: np.ndarray | None = None
+    """For a series with uneven gaps, where its own slices lie along the last axis of this even grid."""
 
     @property
     def affine(self) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Scans and labels in RAS axis order, and results written back so that they overlay their source."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import IO
 
@@ -12,19 +13,22 @@ import numpy as np
 from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.findings import Code, Finding
+from medtrain.imaging.archives import archive_of
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.nifti import Nifti
 from medtrain.imaging.formats.registry import open_volume, result_format
 from medtrain.imaging.formats.streams import matching_planes
-from medtrain.imaging.grid import Grid, OtherGrid, grid_on, own_grid
+from medtrain.imaging.grid import Geometry, Grid, OtherGrid, grid_on, own_grid
 from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.placement import covered, resample_channel, resample_mask
+from medtrain.imaging.placement import covered, resample_channel, resample_labels, share_outside
+from medtrain.text import some
 
 __all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_mask", "write_volume"]
 
 _MOST_MISSING_IN_IMAGE = 0.5
 _MOST_MISSING_IN_LABEL = 0.01
 _LABEL_ROUNDING = 0.05
+_MOST_UNCOVERED = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +37,13 @@ class Volume:
     grid: Grid
     notes: tuple[Finding, ...] = ()
     """What was repaired, assumed or lost. One that stops the work is for the caller to refuse."""
+    resampled: tuple[Geometry, ...] = ()
+    """Of a scan, the files that were brought onto its grid from another."""
 
 
 def read_image(paths: Sequence[Path], options: ReadOptions) -> Volume:
     """A scan as float32, C×X×Y×Z, from one file per channel or from files with channels along a fourth axis."""
-    missing = [str(path) for path in paths if not os.path.lexists(path)]
+    missing = [str(path) for path in paths if not os.path.lexists(archive_of(path) or path)]
     if missing and len(paths) > 1:
         raise UserError(f"Missing channel: there is no {' and no '.join(missing)}. Each case needs all {len(paths)}.")
     return stack_channels([open_volume(path, options) for path in paths])
@@ -56,7 +62,19 @@ def stack_channels(files: Sequence[VolumeFormat]) -> Volume:
         else:
             for source in np.moveaxis(matching.to_ras(stored.pop(0)), 3, 0):
                 _fill_channel(next(channels), source, file)
-    return Volume(voxels, grid, tuple(note for file in files for note in file.notes))
+    resampled_files = tuple(file.geometry for file, matching in zip(files, grids, strict=True) if matching is None)
+    return Volume(voxels, grid, tuple(note for file in files for note in file.notes), resampled_files)
+
+
+def missed_labels(scan: Volume, label: np.ndarray, values: Iterable[int]) -> list[Finding]:
+    """The resampled channels that do not reach one of these values of a label on the scan's grid."""
+    found = []
+    for value, channel in product(values, scan.resampled):
+        share = share_outside(label == value, np.linalg.solve(channel.affine, scan.grid.affine), channel.shape)
+        if share > _MOST_UNCOVERED:
+            message = f"{channel.source} does not reach {share:.0%} of label {value}, so it is blank there."
+            found.append(Finding(Code.CHANNEL_MISSES_LABEL, message, "Register the two, or leave out the channel."))
+    return found
 
 
 def read_grid(path: Path, options: ReadOptions) -> Grid:
@@ -78,7 +96,12 @@ def read_label(path: Path, options: ReadOptions, on: Grid | None = None) -> Volu
         target[...] = plane if is_whole else _rounded(plane, file)
     if on is not None and matching is None:
         _covered(file, on)
-        voxels, grid = resample_mask(voxels, grid.affine, on), on
+        resampled = resample_labels(voxels, grid.affine, on)
+        voxels, grid = resampled.voxels, on
+        if resampled.thin:
+            file.note_thin(f"label {some(resampled.thin)}", on)
+        if resampled.lost:
+            file.note_lost(f"label {some(resampled.lost)}", on)
     return Volume(voxels, grid, tuple(file.notes))
 
 
@@ -114,6 +137,16 @@ def _matching_grid(file: VolumeFormat, on: Grid) -> Grid | None:
     try:
         return grid_on(on, file.geometry)
     except OtherGrid:
+        levels = on.stored.slice_levels
+        if (
+            levels is not None
+            and not file.geometry.series
+            and sorted(file.geometry.shape) == sorted([*on.stored.shape[:2], len(levels)])
+        ):
+            raise file.fault(
+                f"has a slice for each of {on.source}, whose gaps are uneven, and cannot say where they lie. "
+                "Give it as SEG or RTSTRUCT, or convert the scan with the tool that made this file."
+            ) from None
         if not file.options.resample:
             raise
     if len({file.geometry.space, on.stored.space} - {None}) > 1:

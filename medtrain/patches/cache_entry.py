@@ -13,7 +13,7 @@ import numpy as np
 from medtrain.files import atomic_write
 from medtrain.preprocessing.grid_mapping import GridMapping
 
-FORMAT = 3
+FORMAT = 4
 _CHECKSUM, _HEADER_LENGTH = struct.Struct("<I"), struct.Struct("<I")
 _HEADER_START = _CHECKSUM.size + _HEADER_LENGTH.size
 _ALIGNMENT = 64

@@ -10,6 +10,7 @@ from matplotlib.path import Path as Polygon
 from nifti_files import AFFINE, ORIENTATIONS, SHAPE, mask, rotated, save, scan, turned
 
 from medtrain.errors import UserError
+from medtrain.findings import Code
 from medtrain.imaging.formats.dicom.polygons import fill, outline
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.masks import Legend, MaskFile, open_masks, paint
@@ -123,13 +124,6 @@ def test_each_kind_of_seg_with_its_empty_frames_left_out(tmp_path, kind):
     assert any("Spleen as fractions" in note.text for note in volume.notes) == (kind == "FRACTIONAL")
 
 
-def test_contours_that_were_never_interpolated_are_named(tmp_path):
-    series = save_series(tmp_path / "ct", scan())
-    for levels, is_named in (((0, 2, 4), True), ((0, 1, 4), False)):
-        path = save_rtstruct(tmp_path / "RS.dcm", series, {"a": [square((0, 1), (2, 3), level) for level in levels]})
-        assert any("interpolate" in note.text for note in painted(path, tmp_path / "ct").notes) == is_named
-
-
 @pytest.mark.parametrize("kind", ["seg", "rtstruct"])
 def test_structures_of_another_series_need_its_space_and_resampling(tmp_path, kind):
     series = save_series(tmp_path / "ct", scan())
@@ -142,8 +136,8 @@ def test_structures_of_another_series_need_its_space_and_resampling(tmp_path, ki
     space, resampling = pydicom.dcmread(series[0]).FrameOfReferenceUID, ReadOptions(resample=True)
 
     save_series(tmp_path / "stranger", scan())
-    with pytest.raises(UserError, match="drawn on another scan"):
-        painted(path, tmp_path / "stranger", options=resampling)
+    [refusal] = painted(path, tmp_path / "stranger", options=resampling).notes
+    assert refusal.stops and refusal.code is Code.STRUCTURE_OF_OTHER_SCAN
     save_series(tmp_path / "contrast", scan(), FrameOfReferenceUID=space)
     assert "another series in the frame of reference" in painted(path, tmp_path / "contrast").notes[0].text
 
@@ -156,3 +150,4 @@ def test_structures_of_another_series_need_its_space_and_resampling(tmp_path, ki
     series[0].unlink(), series[1].unlink(), series[2].unlink()
     cut = painted(path, tmp_path / "ct")
     assert np.array_equal(cut.voxels, label[..., 3:]) and "a part of a outside" in cut.notes[0].text
+    assert not cut.notes[0].stops and painted(path, tmp_path / "ct", options=resampling).notes[0].stops

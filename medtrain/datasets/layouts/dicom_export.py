@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import case_name, dicom_among, is_dicom, is_image_file, walk_files
+from medtrain.findings import Code, Findings
+from medtrain.imaging.archives import is_archive
+from medtrain.imaging.filenames import case_name, dicom_among, is_dicom, is_folder, is_image_file, walk_files
 from medtrain.imaging.formats.dicom.headers import Header, read_header
-from medtrain.imaging.formats.dicom.series import Series, group_series, only_scan, series_at
+from medtrain.imaging.formats.dicom.series import Series, group_series, only_scan, scans_among, series_at
 from medtrain.imaging.masks import MaskFile
 from medtrain.text import counted, some
 
@@ -38,12 +39,17 @@ class DicomExport:
             elif is_image_file(file):
                 self._other_images.append(file.relative_to(root))
         self._all_series = group_series(headers)
-        self.scans = [series for series in self._all_series if series.is_scan]
-        if self.scans and (others := [series.first.path for series in self._all_series if not series.is_scan]):
-            findings.warnings.append(
-                f"Left out as scouts, single images or images with no position: the series of {some(others, 3)}."
-            )
         self.structures = list({h.sop_instance or h.path: h for h in headers if h.has_structures}.values())
+        self.scans = scans_among(self._all_series, {uid for h in self.structures for uid in h.referenced_series})
+        self._scan_of = {series.first.series: series for series in self.scans}
+        self._scans_in: dict[str | None, list[Series]] = {}
+        for series in self.scans:
+            self._scans_in.setdefault(series.first.frame_of_reference, []).append(series)
+        if self.scans and (others := [s.first.path for s in self._all_series if s.first.series not in self._scan_of]):
+            findings.add(
+                Code.FILES_LEFT_OUT,
+                f"Left out as scouts, single images or images with no position: the series of {some(others, 3)}.",
+            )
         self._scans_under = Counter(folder for series in self.scans for folder in self._folders_of(series))
 
     def labelled_cases(self, selectors: Selectors) -> tuple[list[Case], tuple[str, ...]]:
@@ -52,7 +58,8 @@ class DicomExport:
         drawn: dict[Series, list[Header]] = {}
         for header in self.structures:
             with self._findings.collecting():
-                drawn.setdefault(self._source_of(header), []).append(header)
+                for series in self._sources_of(header):
+                    drawn.setdefault(series, []).append(header)
         if not selectors:
             modalities = sorted({series.first.modality for series in drawn})
             if len(modalities) > 1:
@@ -67,7 +74,7 @@ class DicomExport:
         cases, unlabelled, first_channel = [], [], self._first_channel(selectors)
         for series, name in first_channel.items():
             # Structures may have been drawn on another scan in the same space, as on the CT of a PET.
-            beside = [other for other in self._same_space(series, drawn) if other not in first_channel]
+            beside = [other for other in self._same_space(series) if other in drawn and other not in first_channel]
             headers = drawn.get(series) or [header for other in beside for header in drawn[other]]
             if not headers:
                 unlabelled.append(name)
@@ -76,9 +83,10 @@ class DicomExport:
                 case = self._case(name, series, selectors)
                 cases.append(case.with_masks([MaskFile(header.path) for header in headers]))
         if unlabelled:
-            self._findings.warnings.append(
+            self._findings.add(
+                Code.FILES_LEFT_OUT,
                 f"Left out, because no SEG or RTSTRUCT refers to them: {counted(len(unlabelled), 'scan')} "
-                f"({some(unlabelled)})."
+                f"({some(unlabelled)}).",
             )
         return cases, tuple(selectors)
 
@@ -95,23 +103,25 @@ class DicomExport:
 
     def _warn_of_other_images(self) -> None:
         if self._other_images:
-            self._findings.warnings.append(
-                f"{self._root} is read as a DICOM export, which leaves out {some(self._other_images, 3)}. Unpack any "
-                "archive, and give scans in other formats by patterns or in a manifest."
+            self._findings.add(
+                Code.FILES_LEFT_OUT,
+                f"{self._root} is read as a DICOM export, which leaves out {some(self._other_images, 3)}.",
+                "Unpack any archive, and give scans in other formats by patterns or in a manifest.",
             )
 
-    def _source_of(self, structures: Header) -> Series:
-        found = [series for series in self.scans if series.first.series in structures.referenced_series]
-        if not found and not structures.referenced_series:
-            found = [
-                series for series in self.scans if series.first.frame_of_reference == structures.frame_of_reference
-            ]
+    def _sources_of(self, structures: Header) -> list[Series]:
+        """The scan that it was drawn on, or one in each frame of reference if it has several."""
+        found = [self._scan_of[uid] for uid in structures.referenced_series if uid in self._scan_of]
+        if not structures.referenced_series:
+            found = self._scans_in.get(structures.frame_of_reference, [])
         if not found or (len(found) > 1 and not structures.referenced_series):
             raise UserError(
                 f"{structures.path} does not refer to one of the series in {self._root}. Export its scan too, "
-                "remove it, or pair the two in a manifest."
+                "or remove it. If an anonymiser has changed the UIDs, pair the two in a manifest and set "
+                f"data.accept=[{Code.STRUCTURE_OF_OTHER_SCAN}]."
             )
-        return found[0]
+        last_first = sorted(found, key=lambda series: series.first.path, reverse=True)
+        return list({series.first.frame_of_reference: series for series in last_first}.values())
 
     def _first_channel(self, selectors: Selectors) -> dict[Series, str]:
         """Its series and their cases' names, which do not depend on which of them have labels."""
@@ -122,16 +132,13 @@ class DicomExport:
         return dict(zip(found, _names(self._root, found), strict=True))
 
     def _case(self, name: str, first: Series, selectors: Selectors) -> Case:
-        beside = self._same_space(first, self.scans)
+        beside = self._same_space(first)
         others = [_choose(f"Case {name}", beside, *selector) for selector in list(selectors.items())[1:]]
         return Case(name, tuple(map(self._path_of, [first, *others])))
 
-    @staticmethod
-    def _same_space(series: Series, candidates: Sequence[Series] | Mapping[Series, object]) -> list[Series]:
+    def _same_space(self, series: Series) -> list[Series]:
         space = series.first.frame_of_reference
-        return [
-            other for other in candidates if space and other.first.frame_of_reference == space and other is not series
-        ]
+        return [other for other in self._scans_in[space] if other is not series] if space else []
 
     def _folders_of(self, series: Series) -> set[Path]:
         return {
@@ -139,7 +146,7 @@ class DicomExport:
         }
 
     def _path_of(self, series: Series) -> Path:
-        folder = _folder_of(series)
+        folder = self._root if is_archive(self._root) else _folder_of(series)
         return folder if self._scans_under[folder] == 1 else _file_of(series)
 
 
@@ -155,7 +162,7 @@ def choose_series(case: Case, channel_names: Sequence[str], chosen: Selectors) -
     images = list(case.images)
     names = list(channel_names) if len(channel_names) == len(images) else list(chosen)
     for index, path in enumerate(case.images):
-        scans = [series for series in series_at(path) if series.is_scan] if path.is_dir() else []
+        scans = scans_among(series_at(path), _referenced_by(case)) if is_folder(path) else []
         channel = names[index] if index < len(names) else ""
         if not scans or (len(scans) == 1 and channel not in chosen and case.images.count(path) == 1):
             continue
@@ -170,11 +177,14 @@ def choose_series(case: Case, channel_names: Sequence[str], chosen: Selectors) -
     return replace(case, images=tuple(images))
 
 
-def file_cases(files: Sequence[Path]) -> list[Case]:
+def file_cases(files: Sequence[Path], selectors: Selectors | None = None) -> list[Case]:
     """A case for each series that the files belong to. A file that is broken or no image fails when it is read."""
     cases: dict[object, Case] = {}
     structures = []
     for file in files:
+        if is_archive(file):
+            cases |= {case: case for case in _zipped_cases(file, selectors or {})}
+            continue
         header = None
         with suppress(UserError):
             header = read_header(file)
@@ -187,6 +197,16 @@ def file_cases(files: Sequence[Path]) -> list[Case]:
     return list(cases.values()) or structures
 
 
+def _zipped_cases(archive: Path, selectors: Selectors) -> list[Case]:
+    """Named after the zip file, because the folders in it are mostly called the same for every patient."""
+    findings, cases = Findings(), []
+    with findings.collecting():
+        cases = DicomExport(archive, findings).scan_cases(selectors)
+    if findings.refusals:  # It fails alone, when it is read.
+        return [Case(archive.stem, (archive,) * max(len(selectors), 1))]
+    return [replace(case, name=archive.stem if len(cases) == 1 else f"{archive.stem}_{case.name}") for case in cases]
+
+
 def series_name(path: Path) -> str:
     """The name of the case at a series' folder, or at one of its slices."""
     folder = path if path.is_dir() else path.parent
@@ -195,7 +215,7 @@ def series_name(path: Path) -> str:
 
 def _referenced_by(case: Case) -> set[str]:
     files = [
-        file for mask in case.mask_files for file in (walk_files(mask.path) if mask.path.is_dir() else [mask.path])
+        file for mask in case.mask_files for file in (walk_files(mask.path) if is_folder(mask.path) else [mask.path])
     ]
     headers = [read_header(file) for file in files if is_dicom(file)]
     return {series for header in headers if header and header.has_structures for series in header.referenced_series}

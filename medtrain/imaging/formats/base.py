@@ -15,7 +15,7 @@ from medtrain.errors import UserError
 from medtrain.findings import Code, Finding
 from medtrain.imaging.grid import Geometry, Grid
 from medtrain.imaging.labels import LabelSet
-from medtrain.imaging.placement import paste, resample_mask, voxel_mapping
+from medtrain.imaging.placement import paste, resample_labels, voxel_mapping
 from medtrain.text import by
 
 ALGORITHM = "medtrain"
@@ -48,6 +48,18 @@ class OpenFile:
 
     def fault(self, text: str) -> UserError:
         return UserError(f"{self.path} {text}")
+
+    def note_thin(self, label: str, on: Grid) -> None:
+        self.note(
+            Code.THIN_LABEL, f"has parts of {label} that are finer than {on}. They get the voxels that they cross."
+        )
+
+    def note_lost(self, label: str, on: Grid) -> None:
+        text = f"has a part of {label} outside the voxels of {on.source}, which is left out."
+        if self.options.resample:
+            self.note(Code.RESAMPLING_LOSES_LABEL, text, "Give a scan that covers it as the first channel.")
+        else:  # Drawn on these very voxels, so the scan has been cropped, or the outline leaves its field of view.
+            self.note(Code.PARTLY_COVERED, text)
 
     def require_within_limit(self, shape: Sequence[int]) -> None:
         if math.prod(shape) > self.options.max_voxels:
@@ -138,8 +150,10 @@ class StructureFormat(OpenFile, ABC):
         mapping = voxel_mapping(mask.shape, affine, on)
         if mapping is None:
             self.require_resampling(on)
-            placed = resample_mask(mask, affine, on)
-            return placed if placed.any() else self.cut_off(segment, placed, on)
+            resampled = resample_labels(mask, affine, on)
+            if resampled.thin:
+                self.note_thin(segment.name, on)
+            return self.cut_off(segment, resampled.voxels, on) if resampled.lost else resampled.voxels
         placed = np.zeros(on.shape, bool)
         return placed if paste(mask, mapping, placed) else self.cut_off(segment, placed, on)
 
@@ -155,7 +169,7 @@ class StructureFormat(OpenFile, ABC):
         if not rest.any():
             raise self.fault(f"has {segment.name} outside every voxel of {on.source}. Check that they belong together.")
         self.cut.append(segment.name)
-        self.note(Code.PARTLY_COVERED, f"has a part of {segment.name} outside {on.source}, which is left out.")
+        self.note_lost(segment.name, on)
         return rest
 
 

@@ -1,6 +1,5 @@
-"""MetaImage (.mha, and .mhd with its voxels beside it), through SimpleITK."""
+"""MetaImage (.mha, and .mhd with its voxels beside it), whose header SimpleITK reads."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
-from medtrain.imaging.formats.streams import opened
+from medtrain.imaging.formats.streams import inflating, opened, read_voxels
 from medtrain.imaging.grid import LPS_TO_RAS, Geometry
 
-_MOST_HEADER_BYTES = 1 << 16
+_MOST_HEADER_BYTES = 1 << 20
 
 
 class MetaImage(VolumeFormat):
@@ -36,14 +35,16 @@ class MetaImage(VolumeFormat):
 
     @staticmethod
     def files(path: Path) -> tuple[Path, ...]:
-        with opened(path) as stream:
-            found = re.search(rb"^\s*ElementDataFile\s*=(.*)$", stream.read(_MOST_HEADER_BYTES), re.MULTILINE)
-        name = found[1].strip().decode(errors="surrogateescape") if found else "LOCAL"
+        name = _fields(path)[0].get("ElementDataFile", "LOCAL")
         return (path,) if name.upper() == "LOCAL" else (path, path.parent / name)
 
     def read_stored(self) -> np.ndarray:
         import SimpleITK
 
+        fields, length = _fields(self.path)
+        if _is_true(fields.get("CompressedData", "")):
+            pixel = SimpleITK.GetArrayFromImage(SimpleITK.Image([1, 1], self._reader.GetPixelID()))
+            return self._inflated(fields, length, pixel.dtype)
         with self._explained():
             voxels = SimpleITK.GetArrayFromImage(self._reader.Execute())
         # ITK's axes run from the slowest to the fastest, and a voxel's components come after them all.
@@ -51,9 +52,36 @@ class MetaImage(VolumeFormat):
             voxels = np.moveaxis(voxels, -1, 0)
         return voxels.T.reshape((*self.geometry.shape, self.channels), order="A")
 
+    def _inflated(self, fields: dict[str, str], header_length: int, dtype: np.dtype) -> np.ndarray:
+        """ITK goes on past a damaged stream, and returns whatever is in its memory."""
+        if dtype.kind not in "iuf" or "ElementDataFile" not in fields:
+            raise self.fault("is damaged, or does not hold real numbers. Export it again.")
+        is_big_endian = _is_true(fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", "")))
+        file, skipped = self.files(self.path)[-1], fields.get("HeaderSize", "")
+        components = self._reader.GetNumberOfComponents()
+        shape = (components, *self.geometry.shape, self.channels // components)
+        with opened(file) as stream:
+            stream.seek(header_length if file == self.path else int(skipped) if skipped.isdecimal() else 0)
+            voxels = read_voxels(file, inflating(stream), shape, dtype.newbyteorder(">" if is_big_endian else "<"), 0)
+        return voxels[0] if components == 1 else np.moveaxis(voxels[..., 0], 0, -1)
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError:
             raise self.fault("is damaged or truncated, or is not a MetaImage. Copy or export it again.") from None
+
+
+def _fields(path: Path) -> tuple[dict[str, str], int]:
+    """The header, and its length in bytes."""
+    fields: dict[str, str] = {}
+    with opened(path) as stream:
+        while "ElementDataFile" not in fields and (line := stream.readline(_MOST_HEADER_BYTES - stream.tell())):
+            name, _, value = line.decode(errors="surrogateescape").partition("=")
+            fields[name.strip()] = value.strip()
+        return fields, stream.tell()
+
+
+def _is_true(value: str) -> bool:
+    return value.startswith(("T", "t", "1"))

@@ -21,7 +21,8 @@ class Mgh(VolumeFormat):
             if len(block) < header_dtype.itemsize:
                 raise EOFError
         fields = np.frombuffer(block, header_dtype)[0]
-        if fields["version"] != 1:
+        # The two bytes in the middle say what the file is for, such as labels.
+        if int(fields["version"]) & 0xFF0000FF != 1:
             raise self.fault("is not an MGH file. Copy it again if it was one.")
         header = MGHHeader(block, check=False)
         try:

@@ -181,9 +181,12 @@ def _file_checksum(path: Path, digits: tuple[int, int]) -> int:
 def _with_software_version(written: io.BytesIO, version: str) -> bytes:
     from pydicom import dcmread
 
+    from medtrain.imaging.formats.dicom.files import lenient
+
     written.seek(0)
-    dataset, stamped = dcmread(written), io.BytesIO()
-    # First, and so near the start of the file, whatever else is listed.
-    dataset.SoftwareVersions = [version, *np.atleast_1d(dataset.get("SoftwareVersions") or []).tolist()]
-    dataset.save_as(cast(Any, stamped))
+    with lenient:
+        dataset, stamped = dcmread(written), io.BytesIO()
+        # First, and so near the start of the file, whatever else is listed.
+        dataset.SoftwareVersions = [version, *np.atleast_1d(dataset.get("SoftwareVersions") or []).tolist()]
+        dataset.save_as(cast(Any, stamped))
     return stamped.getvalue()

@@ -3,10 +3,12 @@
 A format's library is imported only when a file of that format is met.
 """
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from medtrain.errors import UserError
+from medtrain.imaging.archives import archive_of, is_archive
 from medtrain.imaging.filenames import is_dicom, pair_files, volume_kind
 from medtrain.imaging.formats.base import ReadOptions, ResultFormat, StructureFormat, VolumeFormat
 from medtrain.imaging.formats.metaimage import MetaImage
@@ -14,6 +16,7 @@ from medtrain.imaging.formats.mgh import Mgh
 from medtrain.imaging.formats.nifti import Nifti
 
 RESULT_EXTENSIONS = {"nifti": ".nii.gz", "nrrd": ".nrrd", "seg": ".dcm", "rtstruct": ".dcm"}
+_PACKED = re.compile(r"\.(zip|7z|rar|tgz|tar(\.\w+)?)$", re.IGNORECASE)
 
 
 def open_volume(path: Path, options: ReadOptions) -> VolumeFormat:
@@ -22,6 +25,8 @@ def open_volume(path: Path, options: ReadOptions) -> VolumeFormat:
 
 def volume_files(path: Path) -> tuple[Path, ...]:
     """The files that make up a scan or a mask: itself, a header and its voxels, or the slices of a series."""
+    if archive := path if is_archive(path) else archive_of(path):
+        return (archive,)
     return _volume_format(path).files(path) if path.exists() else pair_files(path)
 
 
@@ -72,6 +77,8 @@ def _volume_format(path: Path) -> type[VolumeFormat]:
         from medtrain.imaging.formats.dicom.series import DicomSeries
 
         return DicomSeries
+    if _PACKED.search(path.name) and path.is_file():
+        raise UserError(f"{path} is an archive, and only a zip file of DICOM images is read as it is. Unpack it.")
     kind = volume_kind(path)
     if kind in ("nrrd", "nhdr"):
         from medtrain.imaging.formats.nrrd import Nrrd

@@ -10,7 +10,7 @@ import numpy as np
 from nibabel.affines import from_matvec
 
 from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, Segment, StructureFormat, colour
-from medtrain.imaging.formats.nrrd import Nrrd, read_fields
+from medtrain.imaging.formats.nrrd import Nrrd, Unit, read_fields
 from medtrain.imaging.formats.streams import packing, write_array
 from medtrain.imaging.grid import LPS_TO_RAS, Geometry, Grid
 from medtrain.imaging.labels import LabelSet
@@ -77,7 +77,8 @@ class SlicerSegmentation(StructureFormat, ResultFormat):
     def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
         """The mask in its own values; or, as regions overlap, a layer for each."""
         voxels = grid.to_stored(mask)
-        affine = LPS_TO_RAS @ grid.stored_affine
+        unit = grid.stored.native if isinstance(grid.stored.native, Unit) and grid.has_unusual_unit else None
+        affine = LPS_TO_RAS @ (grid.stored.transform if unit else grid.stored_affine)
         directions, kinds = nrrd.format_matrix(affine[:3, :3].T), "domain domain domain"
         if labels.has_regions:
             layers = [np.isin(voxels, values) for values in labels.structures.values()]
@@ -95,6 +96,7 @@ class SlicerSegmentation(StructureFormat, ResultFormat):
             "endian: little",
             "encoding: gzip",
             f"space origin: {nrrd.format_vector(affine[:3, 3])}",
+            *([f'space units: "{unit.name}" "{unit.name}" "{unit.name}"'] if unit else []),
             *([f"SourceSeriesInstanceUID:={grid.stored.series}"] if grid.stored.series else []),
             *_segmentation_fields(labels, grid.stored.shape),
         ]

@@ -1,17 +1,22 @@
 """What a SEG and an RTSTRUCT share: each belongs to a series of images, when it is read and when it is written."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import IO, Any, cast
 
+import numpy as np
 from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
 
 from medtrain import __version__
 from medtrain.errors import UserError
 from medtrain.findings import Code
-from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, StructureFormat
-from medtrain.imaging.formats.dicom.headers import Header, parsing, read_dataset
+from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, Segment, StructureFormat
+from medtrain.imaging.formats.dicom.files import parsing, read_dataset
+from medtrain.imaging.formats.dicom.headers import Header
 from medtrain.imaging.formats.dicom.series import Slice
+from medtrain.imaging.formats.dicom.skipped import fill_skipped
 from medtrain.imaging.grid import Grid
+from medtrain.text import counted, some
 
 # An archive files a result with its patient and study by these. The first must be present, if only empty.
 _ALWAYS_COPIED = (
@@ -26,19 +31,39 @@ class DerivedObject(StructureFormat, ResultFormat):
     def __init__(self, header: Header, options: ReadOptions) -> None:
         super().__init__(header.path, options)
         self.header = header
+        self.spaces = {header.frame_of_reference}
+        """The frames of reference that its structures lie in."""
+        self.generated: set[int] = set()
+        """The segments that a machine has drawn."""
 
     def require_belonging(self, on: Grid) -> None:
         """A scan in another format has no UIDs, so there only the geometry can tell."""
         scan, header = on.stored, self.header
         if scan.series is None or scan.series in header.referenced_series:
             return
-        if header.frame_of_reference is None or header.frame_of_reference != scan.space:
-            raise self.fault(
-                f"was drawn on another scan than {on.source}: it names neither that series nor its frame of "
-                "reference. Pair it with its own series."
+        if scan.space is None or scan.space not in self.spaces:
+            self.note(
+                Code.STRUCTURE_OF_OTHER_SCAN,
+                f"was drawn on another scan than {on.source}: it names neither that series nor its frame of reference.",
+                "Pair it with its own series. If an anonymiser has changed the UIDs, its coordinates still hold.",
             )
-        if header.referenced_series:
+        elif header.referenced_series:
             self.note(Code.FILE_DOUBT, f"was drawn on another series in the frame of reference of {on.source}.")
+
+    def interpolate(self, segment: Segment, planes: np.ndarray, heights: np.ndarray, pixel: Sequence[float]) -> None:
+        """Fill in the slices that were skipped. A machine skips none."""
+        if segment.index in self.generated:
+            return
+        count, doubtful = fill_skipped(planes, heights, pixel)
+        if count:
+            self.note(Code.SKIPPED_SLICES, f"skips {counted(count, 'slice')} of {segment.name}, now interpolated.")
+        if doubtful:
+            widths = some(high - low - 1 for low, high in doubtful)
+            self.note(
+                Code.FILE_DOUBT,
+                f"breaks {segment.name} off for {widths} slices, which stay empty.",
+                "If it is one body, interpolate its contours and export it again.",
+            )
 
     @classmethod
     def require_writable(cls, grid: Grid) -> None:

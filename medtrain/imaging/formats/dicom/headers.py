@@ -1,44 +1,38 @@
 """The few fields of each DICOM file that say what it is, what it belongs to and where its slices lie."""
 
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
 from pydicom import Dataset, uid
 from pydicom.tag import Tag
 
 from medtrain import heartbeat
 from medtrain.errors import UserError
-from medtrain.imaging.filenames import dicom_among, list_folder, walk_files
-from medtrain.imaging.formats.streams import opened
+from medtrain.imaging.archives import archive_of, members, version
+from medtrain.imaging.filenames import dicom_among, is_folder, list_folder, walk_files
+from medtrain.imaging.formats.dicom.files import parsing, read_dataset
 from medtrain.imaging.grid import LPS_TO_RAS
 from medtrain.text import some
-
-# Real exports break the standard's rules on lengths and letters all the time, and each warning quotes the value.
-pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
-warnings.filterwarnings("ignore", module="pydicom")
 
 _KEYWORDS = (
     *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID", "PatientID", "Modality"),
     *("SeriesDescription", "ImageType", "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "BitsAllocated"),
     *("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "RescaleSlope", "RescaleIntercept"),
+    *("DetectorInformationSequence", "SliceVector", "SpacingBetweenSlices", "LossyImageCompression"),
     *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
-    *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"),
+    *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "StructureSetROISequence"),
 )
 _TAGS = [Tag(keyword) for keyword in _KEYWORDS]
+_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 _REMEMBERED_FILES = 1 << 17
-_TRANSFER_SYNTAXES = {
-    (True, True): uid.ImplicitVRLittleEndian,
-    (False, True): uid.ExplicitVRLittleEndian,
-    (False, False): uid.ExplicitVRBigEndian,
-}
+_CLOCK_TICK = 0.1
+"""Changes to a folder within so many seconds of each other may leave it the same time stamp."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +78,7 @@ class Header:
     planes: tuple[Plane, ...]
     """One per frame; none if the file does not place them."""
     referenced_series: tuple[str, ...]
+    is_lossy: bool
 
     @property
     def has_structures(self) -> bool:
@@ -96,52 +91,48 @@ class Header:
 
 def read_header(path: Path) -> Header | None:
     """None for a DICOMDIR, which only lists other files."""
-    try:
-        status = path.stat()
-    except OSError:
-        return _read_header(path, ())
-    return _read_header(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+    return _read_header(path, version(path))
 
 
 def headers_under(folder: Path) -> list[Header]:
     """Of the DICOM files in a folder and in those within it."""
-    return [header for file in dicom_among(walk_files(folder)) if (header := read_header(file))]
+    return _headers_of(dicom_among(walk_files(folder)))
 
 
-def headers_beside(path: Path) -> list[Header]:
-    files = [entry for entry in list_folder(path.parent) if not os.path.isdir(entry)]  # noqa: PTH112 (never raises)
-    return [header for file in dicom_among(files) if (header := read_header(file))]
+def series_beside(header: Header) -> list[Header]:
+    """The other files of its series in its folder."""
+    folder = header.path.parent
+    state = version(folder)
+    is_settled = bool(state) and abs(time.time() - state[1] / 1e9) > _CLOCK_TICK
+    files = (_series_in if is_settled else _series_in.__wrapped__)(folder, state).get(header.series, [])
+    return [other for other in _headers_of(files) if other.series == header.series and other.path != header.path]
+
+
+@lru_cache(maxsize=64)
+def _series_in(folder: Path, state: tuple[int, ...]) -> dict[str, list[Path]]:
+    """The files of each series. A flat export has all patients in one folder, which is not to be searched for each."""
+    if archive := archive_of(folder / "file"):
+        files = [member for member in members(archive) if member.parent == folder]
+    else:
+        files = [entry for entry in list_folder(folder) if not os.path.isdir(entry)]  # noqa: PTH112 (never raises)
+    by_series: dict[str, list[Path]] = {}
+    for header in _headers_of(dicom_among(files)):
+        by_series.setdefault(header.series, []).append(header.path)
+    return by_series
+
+
+def _headers_of(files: Iterable[Path]) -> list[Header]:
+    return [header for file in files if (header := read_header(file))]
 
 
 def structure_file(path: Path) -> Header | None:
     """The SEG or RTSTRUCT at a path, or the only one in a folder; None if there is none."""
-    headers = headers_under(path) if path.is_dir() else [read_header(path)]
+    headers = headers_under(path) if is_folder(path) else [read_header(path)]
     found = [header for header in headers if header and header.has_structures]
     if len(found) > 1:
         names = some(header.path.relative_to(path) for header in found)
         raise UserError(f"{path} holds several SEG or RTSTRUCT files: {names}. Name the one to use.")
     return found[0] if found else None
-
-
-def read_dataset(path: Path, **arguments: Any) -> Dataset:
-    """`pydicom.dcmread`, also for the files of old planning systems, which have no preamble."""
-    with opened(path) as stream, parsing(path):
-        dataset = pydicom.dcmread(stream, force=True, **arguments)
-        if "TransferSyntaxUID" not in dataset.file_meta:
-            is_implicit, is_little_endian = dataset.original_encoding
-            dataset.file_meta.TransferSyntaxUID = _TRANSFER_SYNTAXES[bool(is_implicit), bool(is_little_endian)]
-    return dataset
-
-
-@contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    """pydicom parses a value when it is asked for, raises errors of many types, and quotes the value in them."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception:
-        raise UserError(f"{path} is damaged or truncated, or is not DICOM. Copy or export it again.") from None
 
 
 def frame_fields(dataset: Dataset, frame: Dataset, group: str) -> Dataset:
@@ -153,8 +144,8 @@ def frame_fields(dataset: Dataset, frame: Dataset, group: str) -> Dataset:
 
 
 @lru_cache(maxsize=_REMEMBERED_FILES)
-def _read_header(path: Path, version: tuple[int, ...]) -> Header | None:
-    """Finding, checking and reading a case each need its headers. `version` keeps a changed file out of the cache."""
+def _read_header(path: Path, state: tuple[int, ...]) -> Header | None:
+    """Finding, checking and reading a case each need its headers. `state` keeps a changed file out of the cache."""
     heartbeat.beat()
     dataset = read_dataset(path, stop_before_pixels=True, specific_tags=_TAGS)
     with parsing(path):
@@ -170,7 +161,7 @@ def _read_header(path: Path, version: tuple[int, ...]) -> Header | None:
         if has_pixels and not dataset.get("BitsAllocated"):
             raise EOFError
         image_type = dataset.get("ImageType") or ()
-        frames = dataset.get("ReferencedFrameOfReferenceSequence", ())
+        frames = _frames_of_reference(dataset)
         spaces = [holder.FrameOfReferenceUID for holder in (*frames, dataset) if holder.get("FrameOfReferenceUID")]
         return Header(
             path,
@@ -185,30 +176,48 @@ def _read_header(path: Path, version: tuple[int, ...]) -> Header | None:
             (int(dataset.Columns), int(dataset.Rows)) if has_pixels else (0, 0),
             dataset.get("SamplesPerPixel", 1) != 1,
             _planes(dataset) if has_pixels else (),
-            _referenced_series(dataset, frames),
+            tuple(dict.fromkeys(each for holder in (*frames, dataset) for each in referenced_series(holder))),
+            dataset.get("LossyImageCompression") == "01" or dataset.file_meta.TransferSyntaxUID in _LOSSY,
         )
 
 
 def _planes(dataset: Dataset) -> tuple[Plane, ...]:
     frames = dataset.get("PerFrameFunctionalGroupsSequence")
-    if int(dataset.get("NumberOfFrames") or 1) != (len(frames) if frames else 1):
+    count = int(dataset.get("NumberOfFrames") or 1)
+    if not frames and dataset.get("DetectorInformationSequence"):
+        return _nuclear_medicine_planes(dataset, count)
+    if count != (len(frames) if frames else 1):
         return ()
     planes = []
     for frame in frames or [None]:
-        position, orientation, measures, rescale = (
-            dataset if frame is None else frame_fields(dataset, frame, f"{group}Sequence")
-            for group in ("PlanePosition", "PlaneOrientation", "PixelMeasures", "PixelValueTransformation")
-        )
-        place = position.get("ImagePositionPatient"), orientation.get("ImageOrientationPatient")
-        spacing = measures.get("PixelSpacing")
-        if not all((*place, spacing)):
-            return ()
-        slope, intercept = float(rescale.get("RescaleSlope") or 1), float(rescale.get("RescaleIntercept") or 0)
-        plane = Plane(_numbers(place[0], 3), _numbers(place[1], 6), _numbers(spacing, 2), slope, intercept)
-        if not (any(plane.orientation[:3]) and any(plane.orientation[3:]) and all(plane.spacing)):
+        groups = ("PlanePosition", "PlaneOrientation", "PixelMeasures", "PixelValueTransformation")
+        plane = _plane(*(dataset if frame is None else frame_fields(dataset, frame, f"{g}Sequence") for g in groups))
+        if plane is None:
             return ()
         planes.append(plane)
     return tuple(planes)
+
+
+def _nuclear_medicine_planes(dataset: Dataset, count: int) -> tuple[Plane, ...]:
+    """SPECT places its first slice, and stacks the others along the normal by a signed gap (PS3.3 C.8.4.15)."""
+    detector, gap = dataset.DetectorInformationSequence[0], float(dataset.get("SpacingBetweenSlices") or 0)
+    first = _plane(detector, detector, dataset, dataset)
+    is_volume = any(kind.startswith("RECON") for kind in dataset.get("ImageType") or ())
+    if first is None or not gap or not is_volume or count >= 1 << 16:
+        return ()
+    numbers = np.ravel(dataset.get("SliceVector") or range(1, count + 1))
+    positions = first.position + np.outer(numbers - 1.0, gap * first.normal)
+    return tuple(replace(first, position=_numbers(each, 3)) for each in positions) if len(numbers) == count else ()
+
+
+def _plane(position: Dataset, orientation: Dataset, measures: Dataset, rescale: Dataset) -> Plane | None:
+    place = position.get("ImagePositionPatient"), orientation.get("ImageOrientationPatient")
+    spacing = measures.get("PixelSpacing")
+    if not all((*place, spacing)):
+        return None
+    slope, intercept = float(rescale.get("RescaleSlope") or 1), float(rescale.get("RescaleIntercept") or 0)
+    plane = Plane(_numbers(place[0], 3), _numbers(place[1], 6), _numbers(spacing, 2), slope, intercept)
+    return plane if any(plane.orientation[:3]) and any(plane.orientation[3:]) and all(plane.spacing) else None
 
 
 def _numbers(values: Any, count: int) -> tuple[float, ...]:
@@ -218,8 +227,16 @@ def _numbers(values: Any, count: int) -> tuple[float, ...]:
     return numbers
 
 
-def _referenced_series(dataset: Dataset, frames: Sequence[Dataset]) -> tuple[str, ...]:
-    studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence", ())]
+def _frames_of_reference(dataset: Dataset) -> list[Dataset]:
+    """Those of an RTSTRUCT, less any in which it has no structure."""
+    listed = list(dataset.get("ReferencedFrameOfReferenceSequence", ()))
+    used = {roi.get("ReferencedFrameOfReferenceUID") for roi in dataset.get("StructureSetROISequence", ())}
+    return [frame for frame in listed if frame.get("FrameOfReferenceUID") in used] or listed
+
+
+def referenced_series(holder: Dataset) -> tuple[str, ...]:
+    """Of a SEG, or of one of an RTSTRUCT's frames of reference."""
+    studies = holder.get("RTReferencedStudySequence", ())
     series = [series for study in studies for series in study.get("RTReferencedSeriesSequence", ())]
-    series += dataset.get("ReferencedSeriesSequence", ())
+    series += holder.get("ReferencedSeriesSequence", ())
     return tuple(dict.fromkeys(str(entry.SeriesInstanceUID) for entry in series if entry.get("SeriesInstanceUID")))

@@ -1,15 +1,17 @@
 """The pixels of one DICOM file, whatever its compression."""
 
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import Dataset, uid
+from pydicom.encaps import get_frame
 from pydicom.pixels import get_decoder, iter_pixels
 from pydicom.tag import Tag
 
 from medtrain.errors import UserError
-from medtrain.imaging.formats.dicom.headers import parsing, read_dataset
+from medtrain.imaging.formats.dicom.files import parsing, read_dataset
 
 _KEYWORDS = (
     *("SamplesPerPixel", "PhotometricInterpretation", "NumberOfFrames", "Rows", "Columns"),
@@ -23,11 +25,15 @@ class Pixels:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._dataset = read_dataset(path, specific_tags=_TAGS)
-        if self._dataset.get("ModalityLUTSequence"):
-            raise UserError(f"{path} gives its intensities by a look-up table. Export it with a slope and intercept.")
-        self._syntax = self._dataset.file_meta.TransferSyntaxUID
+        with parsing(path):
+            if self._dataset.get("ModalityLUTSequence"):
+                raise UserError(
+                    f"{path} gives its intensities by a look-up table. Export it with a slope and intercept."
+                )
+            self._syntax = self._dataset.file_meta.TransferSyntaxUID
+            self._is_jpeg12 = self._syntax == uid.JPEGExtended12Bit and self._dataset.BitsStored > 8
         try:
-            is_decodable = get_decoder(self._syntax).is_available
+            is_decodable = bool(find_spec("gdcm")) if self._is_jpeg12 else get_decoder(self._syntax).is_available
         except NotImplementedError:
             raise UserError(f"{path} is compressed as {self._syntax.name}. Export it uncompressed.") from None
         if not is_decodable:
@@ -38,7 +44,9 @@ class Pixels:
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         """Each as rows × columns, before slope and intercept."""
         with parsing(self._path):
-            if self._dataset.BitsAllocated != 1:
+            if self._is_jpeg12:
+                yield from (_jpeg12(self._dataset, index) for index in indices)
+            elif self._dataset.BitsAllocated != 1:
                 yield from iter_pixels(self._dataset, indices=indices, raw=True) if indices else ()
             elif self._syntax.is_compressed:
                 raise UserError(
@@ -46,6 +54,28 @@ class Pixels:
                 )
             else:
                 yield from (_bits(self._dataset, index) for index in indices)
+
+
+def _jpeg12(dataset: Dataset, index: int) -> np.ndarray:
+    """GDCM has a decoder for 12-bit JPEG, which it picks if told of 12 allocated bits. pydicom never asks for it."""
+    import gdcm
+
+    fragment, fragments = gdcm.Fragment(), gdcm.SequenceOfFragments.New()
+    count = int(dataset.get("NumberOfFrames") or 1)
+    fragment.SetByteStringValue(get_frame(dataset.PixelData, index, number_of_frames=count))
+    fragments.AddFragment(fragment)
+    pixels, image = gdcm.DataElement(gdcm.Tag(0x7FE0, 0x0010)), gdcm.Image()
+    pixels.SetValue(fragments.__ref__())
+    image.SetNumberOfDimensions(2)
+    image.SetDimensions((dataset.Columns, dataset.Rows, 1))
+    image.SetDataElement(pixels)
+    image.SetPhotometricInterpretation(gdcm.PhotometricInterpretation(gdcm.PhotometricInterpretation.MONOCHROME2))
+    image.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.JPEGExtendedProcess2_4))
+    image.SetPixelFormat(gdcm.PixelFormat(1, 12, 12, 11, 0))
+    content = image.GetBuffer().encode("utf-8", "surrogateescape")  # Its binding gives bytes as text.
+    frame = np.frombuffer(content, np.int16).reshape(dataset.Rows, dataset.Columns)
+    unused = 16 - min(dataset.BitsStored, 12)
+    return frame << unused >> unused if dataset.PixelRepresentation else frame
 
 
 def _bits(dataset: Dataset, index: int) -> np.ndarray:

@@ -1,15 +1,13 @@
 """RT Structure Sets: a structure is a set of closed contours in the planes of a scan's slices."""
 
-from functools import cached_property
 from typing import IO
 
 import numpy as np
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 
 from medtrain import heartbeat
-from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, Segment, colour
 from medtrain.imaging.formats.dicom.derived import (
     DerivedObject,
@@ -20,7 +18,9 @@ from medtrain.imaging.formats.dicom.derived import (
     source_slices,
     structure_name,
 )
-from medtrain.imaging.formats.dicom.headers import Header, parsing, read_dataset
+from medtrain.imaging.formats.dicom.files import parsing, read_dataset
+from medtrain.imaging.formats.dicom.gaps import AcquiredSlices, on_acquired_slices
+from medtrain.imaging.formats.dicom.headers import Header, referenced_series
 from medtrain.imaging.formats.dicom.polygons import fill, outline
 from medtrain.imaging.formats.dicom.series import Slice
 from medtrain.imaging.grid import LPS_TO_RAS, Grid
@@ -30,105 +30,139 @@ _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
 _DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
 _MOST_DRIFT = 0.2
 """How far a contour may lie from its slice, in slices."""
+_MOST_ROUNDING = 0.25
+"""How far from flat the few decimals of a file may leave a contour, in millimetres."""
 
 
 class RtStruct(DerivedObject):
     def __init__(self, header: Header, options: ReadOptions) -> None:
         super().__init__(header, options)
-        dataset = read_dataset(self.path)
+        dataset = read_dataset(self.path, stop_before_pixels=True)
         with parsing(self.path):
             stored = dataset.get_item("ROIContourSequence")
             # pydicom returns as much of a cut-off sequence as there is.
             if isinstance(stored, RawDataElement) and len(stored.value or b"") < stored.length:
                 raise EOFError
             self._items: dict[int, list[Dataset]] = {}
+            self._parsed: dict[int, list[np.ndarray]] = {}
             for roi in dataset.ROIContourSequence:
                 closed = [entry for entry in roi.get("ContourSequence", ()) if entry.ContourGeometricType in _CLOSED]
                 self._items.setdefault(int(roi.ReferencedROINumber), []).extend(closed)
+            self._space_of_series = {
+                series: frame.get("FrameOfReferenceUID")
+                for frame in dataset.get("ReferencedFrameOfReferenceSequence", ())
+                for series in referenced_series(frame)
+            }
+            self._space_of: dict[int, str | None] = {}
             for roi in dataset.StructureSetROISequence:
-                number = int(roi.ROINumber)
                 # Points and lines enclose nothing, and templates leave names that nobody has drawn.
-                if self._items.get(number):
-                    name = str(roi.get("ROIName") or "").strip() or f"ROI_{number}"
-                    is_generated = roi.get("ROIGenerationAlgorithm") == "AUTOMATIC"
-                    is_automatic = is_generated and dataset.get("ApprovalStatus") != "APPROVED"
-                    self.segments.append(Segment(number, name, is_automatic=is_automatic))
+                if self._items.get(int(roi.ROINumber)):
+                    self._add_segment(roi, is_approved=dataset.get("ApprovalStatus") == "APPROVED")
+        self.spaces.update(self._space_of.values())
+
+    def _add_segment(self, roi: Dataset, is_approved: bool) -> None:
+        number = int(roi.ROINumber)
+        if is_generated := roi.get("ROIGenerationAlgorithm") == "AUTOMATIC":
+            self.generated.add(number)
+        name = str(roi.get("ROIName") or "").strip() or f"ROI_{number}"
+        self.segments.append(Segment(number, name, is_automatic=is_generated and not is_approved))
+        self._space_of[number] = roi.get("ReferencedFrameOfReferenceUID") or self.header.frame_of_reference
 
     def own_geometry(self) -> None:
         return None
 
     def read_segment(self, segment: Segment, on: Grid) -> np.ndarray:
         self.require_belonging(on)
-        contours = self._contours(segment)
+        contours = self._contours(segment.index) if self._is_in_space(segment, on) else []
         if not contours:
             return np.zeros(on.shape, bool)
-        indices = [apply_affine(np.linalg.inv(on.affine), contour) for contour in contours]
-        axis = int(np.max([np.ptp(contour, axis=0) for contour in indices], axis=0).argmin())
-        if not self._lies_on_slices(indices, axis, on):
+        slices = AcquiredSlices(on)
+        indices = [slices.indices(contour) for contour in contours]
+        extents = np.max([np.ptp(contour, axis=0) for contour in indices], axis=0)
+        axis = slices.axis if extents[slices.axis] < 0.01 else int(extents.argmin())
+        if not self._lies_on_slices(segment, indices, axis, on):
             self.require_resampling(on)
-            return self.placed(segment, *self._on_own_planes(contours, on), on)
-        mask = _filled(indices, axis, on.shape)
-        points, levels = np.concatenate(indices), sorted({round(contour[0, axis]) for contour in indices})
-        if len(levels) > 2 and np.diff(levels).min() > 1:
-            self.note(
-                Code.FILE_DOUBT,
-                f"has {segment.name} on {len(levels)} slices of which no two are neighbours, and those "
-                "between stay empty. If it is one body, interpolate its contours and export it again.",
-            )
-        if (points < -1).any() or (points > on.shape).any() or levels[0] < 0 or levels[-1] >= on.shape[axis]:
-            return self.cut_off(segment, mask, on)
-        return mask
+            return self.placed(segment, *self._on_own_planes(segment, contours, on), on)
+        mask = _filled(indices, axis, slices.shape)
+        self.interpolate(
+            segment, np.moveaxis(mask, axis, 0), slices.heights(axis), np.delete(on.spacing, axis).tolist()
+        )
+        points = np.concatenate(indices)
+        levels = np.rint(points[:, axis])
+        is_cut = (
+            (points < -1).any() or (points > mask.shape).any() or levels.min() < 0 or levels.max() >= mask.shape[axis]
+        )
+        mask = slices.on_grid(mask)
+        return self.cut_off(segment, mask, on) if is_cut or not mask.any() else mask
 
-    def _contours(self, segment: Segment) -> list[np.ndarray]:
+    def _is_in_space(self, segment: Segment, on: Grid) -> bool:
+        """A file may hold structures of several scans. False for one whose namesake was drawn on this scan."""
+        space = self._space_of_series.get(on.stored.series or "", on.stored.space)
+        if len(set(self._space_of.values())) == 1 or self._space_of[segment.index] == space:
+            return True
+        if any(other.name == segment.name and self._space_of[other.index] == space for other in self.segments):
+            return False
+        raise self.fault(
+            f"has structures of several scans, and does not put {segment.name} in the frame of reference of "
+            f"{on.source}. Give the DICOM series that it was drawn on, or name the other structures in data.labels."
+        )
+
+    def _contours(self, number: int) -> list[np.ndarray]:
         """Each as points × RAS. A contour that is stored twice would cancel itself."""
         with parsing(self.path):
             # From the stored text: pydicom would make an object of each number.
-            texts = dict.fromkeys(entry.get_item("ContourData").value or b"" for entry in self._items[segment.index])
+            texts = dict.fromkeys(entry.get_item("ContourData").value or b"" for entry in self._items[number])
             contours = [np.array(text.strip(b" \0").split(b"\\"), float).reshape(-1, 3) for text in texts if text]
-            if not all(np.isfinite(contour).all() for contour in contours):
+            if not all((np.abs(contour) < 1e6).all() for contour in contours):
                 raise ValueError
-        return [apply_affine(LPS_TO_RAS, contour) for contour in contours if len(contour) > 2]
+        return [apply_affine(LPS_TO_RAS, contour) for contour in contours]
 
-    def _lies_on_slices(self, indices: list[np.ndarray], axis: int, on: Grid) -> bool:
+    def _contours_beside(self, segment: Segment) -> list[np.ndarray]:
+        """Of every structure in its frame of reference: together they show the planes that were drawn in."""
+        numbers = [number for number, space in self._space_of.items() if space == self._space_of[segment.index]]
+        for number in set(numbers) - self._parsed.keys():
+            self._parsed[number] = self._contours(number)
+        return [contour for number in numbers for contour in self._parsed[number]]
+
+    def _lies_on_slices(self, segment: Segment, indices: list[np.ndarray], axis: int, on: Grid) -> bool:
         if any(np.abs(contour[:, axis] - np.rint(contour[0, axis])).max() > _MOST_DRIFT for contour in indices):
             return False
         if on.stored.series in self.header.referenced_series:
             return True
         # The slices of a thicker series can coincide with every second or third of this one.
-        heights = apply_affine(np.linalg.inv(on.affine), self._first_points)[:, axis]
-        gaps = np.diff(np.unique(np.rint(heights)))
+        heights = AcquiredSlices(on).indices(np.array([contour[0] for contour in self._contours_beside(segment)]))
+        gaps = np.diff(np.unique(np.rint(heights[:, axis])))
         return len(gaps) < 2 or gaps.min() == 1
 
-    @cached_property
-    def _first_points(self) -> np.ndarray:
-        """Of every contour in the file: together they show the planes that were drawn in."""
-        return np.array([contour[0] for segment in self.segments for contour in self._contours(segment)])
-
-    def _on_own_planes(self, contours: list[np.ndarray], on: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """A mask with a slice for each plane of the contours and finer pixels than the grid's, and its affine."""
-        widest = max(contours, key=lambda contour: np.ptp(contour, axis=0).sum())
-        # The rows are two directions within the plane, and then its normal.
-        axes = np.linalg.svd(widest - widest.mean(axis=0), full_matrices=False)[2]
-        gaps = np.diff(np.sort(self._first_points @ axes[2]))
-        gaps = gaps[gaps > 0.05]
-        if not gaps.size:
+    def _on_own_planes(self, segment: Segment, contours: list[np.ndarray], on: Grid) -> tuple[np.ndarray, np.ndarray]:
+        """A mask with a slice for each plane of the contours, and its affine."""
+        drawn = self._contours_beside(segment)
+        normal = _normal(drawn)
+        if any(np.ptp(contour @ normal) > _MOST_ROUNDING for contour in drawn):
+            drawn, normal = contours, _normal(contours)
+        planes = _planes(drawn, normal)
+        if len(planes) == 1:
             raise self.fault("has contours in one plane only, whose thickness is unknown. Pair it with its own series.")
-        gap = gaps[gaps < 1.5 * gaps.min()].mean()
-        steps = np.array([min(on.spacing) / 4, min(on.spacing) / 4, gap])
-        points = np.concatenate(contours) @ axes.T
-        shape = tuple(int(size) + 1 for size in np.rint(np.ptp(points, axis=0) / steps))
+        gaps = np.diff(planes)
+        gap = np.ptp(planes) / np.rint(gaps / gaps[gaps < 1.5 * gaps.min()].mean()).sum()
+        points = np.concatenate(contours)
+        affine = _stack_affine(normal, gap, planes[0], np.ptp(points, axis=0).max(), on)
+        places = apply_affine(np.linalg.inv(affine), points)
+        start = np.rint(places.min(axis=0))
+        shape = tuple(int(size) + 1 for size in np.rint(places.max(axis=0)) - start)
         self.require_within_limit(shape)
-        affine = np.eye(4)
-        affine[:3, :3], affine[:3, 3] = axes.T * steps, points.min(axis=0) @ axes
+        affine = affine @ from_matvec(np.eye(3), start)
         indices = [apply_affine(np.linalg.inv(affine), contour) for contour in contours]
         if any(np.abs(contour[:, 2] - np.rint(contour[0, 2])).max() > _MOST_DRIFT for contour in indices):
             raise self.fault("has contours in planes that are not parallel and evenly spaced. Export it again.")
-        return _filled(indices, 2, shape), affine
+        mask, pixel = _filled(indices, 2, shape), np.linalg.norm(affine[:3, :2], axis=0).tolist()
+        self.interpolate(segment, np.moveaxis(mask, 2, 0), gap * np.arange(shape[2]), pixel)
+        return mask, affine
 
     @staticmethod
     def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
         """A hole is a contour within another, as planning systems write it."""
-        slices, stored = source_slices(grid), grid.to_stored(mask)
+        slices, stored = source_slices(grid), on_acquired_slices(mask, grid)
         dataset = new_object(uid.RTStructureSetStorage, "RTSTRUCT", grid)
         series = item(SeriesInstanceUID=grid.stored.series, ContourImageSequence=list(map(slice_reference, slices)))
         study = item(
@@ -162,6 +196,32 @@ class RtStruct(DerivedObject):
             )
         # The explicit syntax has only 64 KiB for a contour's points.
         save(stream, dataset, uid.ImplicitVRLittleEndian)
+
+
+def _normal(contours: list[np.ndarray]) -> np.ndarray:
+    """Of the parallel planes that fit the contours best. One small contour with rounded points would tilt it."""
+    offsets = np.concatenate([contour - contour.mean(axis=0) for contour in contours])
+    return np.linalg.eigh(offsets.T @ offsets)[1][:, 0]
+
+
+def _planes(contours: list[np.ndarray], normal: np.ndarray) -> np.ndarray:
+    """The distinct heights of the contours, in rising order."""
+    heights = np.sort([(contour @ normal).mean() for contour in contours])
+    rounding = max(0.09, *(2 * np.ptp(contour @ normal) for contour in contours))
+    return np.array([group.mean() for group in np.split(heights, np.flatnonzero(np.diff(heights) > rounding) + 1)])
+
+
+def _stack_affine(normal: np.ndarray, gap: float, height: float, width: float, on: Grid) -> np.ndarray:
+    """For planes from `height` on. They have the grid's pixels if they lie like its slices, and else finer ones."""
+    axes, origin = on.affine[:3, :3], on.affine[:3, 3]
+    rises = normal @ axes
+    is_in_plane = np.abs(rises / on.spacing) < 1e-4
+    if is_in_plane.sum() == 2:
+        across, step = axes[:, is_in_plane], axes[:, is_in_plane.argmin()] / rises[is_in_plane.argmin()]
+    else:
+        pixel = np.clip(width / 512, min(on.spacing) / 4, min(on.spacing))
+        across, step = pixel * np.linalg.svd(normal[None])[2][1:].T, normal
+    return from_matvec(np.column_stack([across, gap * step]), origin + (height - origin @ normal) * step)
 
 
 def _filled(indices: list[np.ndarray], axis: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import IO
 
 import numpy as np
+from nibabel.affines import apply_affine
 from pydicom import Dataset, uid
 from pydicom.pixels import pack_bits
 from pydicom.tag import Tag
@@ -23,12 +24,16 @@ from medtrain.imaging.formats.dicom.derived import (
     source_slices,
     structure_name,
 )
-from medtrain.imaging.formats.dicom.headers import Header, frame_fields, parsing, read_dataset
+from medtrain.imaging.formats.dicom.files import parsing, read_dataset
+from medtrain.imaging.formats.dicom.gaps import THICKEST_SLICE, AcquiredSlices, on_acquired_slices, position_tolerance
+from medtrain.imaging.formats.dicom.headers import Header, frame_fields
 from medtrain.imaging.formats.dicom.pixels import Pixels
-from medtrain.imaging.formats.dicom.series import Slice, position_tolerance
+from medtrain.imaging.formats.dicom.series import Slice
 from medtrain.imaging.grid import Geometry, Grid
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.placement import paste, voxel_mapping
+
+_THICKNESS_TAGS = ("SpacingBetweenSlices", "SliceThickness")
 
 
 class Seg(DerivedObject):
@@ -41,8 +46,8 @@ class Seg(DerivedObject):
         with parsing(self.path):
             frames = dataset.PerFrameFunctionalGroupsSequence
             measures = frame_fields(dataset, frames[0], "PixelMeasuresSequence")
-            self._gap = abs(float(measures.get("SpacingBetweenSlices") or 0))
-            self._thickness = abs(float(measures.get("SliceThickness") or 1))
+            self._spacing, thickness = (abs(float(measures.get(keyword) or 0)) for keyword in _THICKNESS_TAGS)
+            self._claims = [claim for claim in (self._spacing, thickness) if 0.001 < claim < np.inf]
             is_fractional = dataset.SegmentationType == "FRACTIONAL"
             self._threshold = dataset.MaximumFractionalValue / 2 if is_fractional else 0
             # Each frame of a label map holds all segments; in the other kinds, one.
@@ -58,35 +63,73 @@ class Seg(DerivedObject):
                 if number not in background:
                     is_automatic = entry.get("SegmentAlgorithmType") == "AUTOMATIC"
                     self.segments.append(Segment(number, name or f"label_{number}", number, bool(name), is_automatic))
+        self.generated = {segment.index for segment in self.segments if segment.is_automatic}
+        self._heights = np.array([plane.position for plane in header.planes]) @ header.planes[0].normal
+        gaps = np.diff(np.sort(self._heights))
+        self._gaps = gaps[gaps > 0.01]
+        self._is_ladder = len(self._gaps) > 1 and np.median(self._gaps) < 1.1 * self._gaps.min()
+        """Whether most frames follow each other at one distance."""
 
     def own_geometry(self) -> Geometry:
         """The even stack from the first frame to the last. Frames with nothing in them are usually left out."""
-        levels, transform = self._stack
+        levels, transform = self._stack(self._thickness(None))
         return Geometry(self.path, (*self.header.size, int(levels.max()) + 1), transform)
 
     def read_segment(self, segment: Segment, on: Grid) -> np.ndarray:
         self.require_belonging(on)
-        if (mappings := self._frame_mappings(on)) is not None:
-            mask = np.zeros(on.shape, bool)
-            fitted = [paste(frame[..., None], mappings[index], mask) for index, frame in self._frames(segment)]
-            return mask if all(fitted) else self.cut_off(segment, mask, on)
-        self.require_resampling(on)
-        levels, transform = self._stack
-        stack = np.zeros(self.own_geometry().shape, bool)
-        for index, frame in self._frames(segment):
-            stack[..., levels[index]] |= frame
-        return self.placed(segment, stack, transform, on)
+        thickness, slices = self._thickness(on), AcquiredSlices(on)
+        if (mappings := self._frame_mappings(slices, thickness, on)) is None:
+            self.require_resampling(on)
+            levels, transform = self._stack(thickness)
+            stack = np.zeros((*self.header.size, levels.max() + 1), bool)
+            for index, frame in self._frames(segment):
+                stack[..., levels[index]] |= frame
+            return self.placed(segment, stack, transform, on)
+        mask = np.zeros(slices.shape, bool)
+        fitted = [paste(frame[..., None], mappings[index], mask) for index, frame in self._frames(segment)]
+        axis = int(np.abs(mappings[0][:3, 2]).argmax())
+        # A gap in a mask is meant, unless the whole file was drawn on every second or third slice.
+        if self._is_ladder and np.diff(np.unique([each[axis, 3] for each in mappings.values()])).min(initial=9) > 1:
+            pixel = np.delete(on.spacing, axis).tolist()
+            self.interpolate(segment, np.moveaxis(mask, axis, 0), slices.heights(axis), pixel)
+        mask = slices.on_grid(mask)
+        return mask if all(fitted) else self.cut_off(segment, mask, on)
 
-    def _frame_mappings(self, on: Grid) -> dict[int, np.ndarray] | None:
-        """Where each frame lies among the grid's slices; None unless they all coincide with one."""
+    def _thickness(self, on: Grid | None) -> float | None:
+        """Of a frame, or None if nothing shows it. The tags are optional and may be stale, so positions go first."""
+        gaps, series = self._gaps, on.stored.series if on else None
+        # Empty frames are left out, so each gap is a whole number of frames.
+        fitting = [
+            claim
+            for claim in self._claims
+            if (np.abs(gaps - np.rint(gaps / claim).clip(1) * claim) < position_tolerance(claim) + gaps / 200).all()
+        ]
+        if series in self.header.referenced_series:
+            # Slices may overlap, and then a lone frame is thicker than their gap, and still one of them.
+            return fitting[0] if fitting and (gaps.size or self._spacing) else None
+        if self._is_ladder and (series or not fitting):
+            return float(gaps.min())
+        if fitting:
+            return max(fitting) if series else fitting[0]
+        return float(gaps.min()) if gaps.size and gaps.min() <= THICKEST_SLICE else None
+
+    def _frame_mappings(
+        self, slices: AcquiredSlices, thickness: float | None, on: Grid
+    ) -> dict[int, np.ndarray] | None:
+        """Where each frame lies among the scan's slices; None unless they all coincide with one."""
         normal = self.header.planes[0].normal
         by_position: dict[tuple[float, ...], np.ndarray] = {}
         for plane in {plane.position: plane for plane in self.header.planes}.values():
-            mapping = voxel_mapping((*self.header.size, 1), plane.affine(normal), on)
-            # Frames that are thicker than the scan's slices would fill only every second or third of them.
-            if mapping is None or self._gap > 1.5 * np.linalg.norm(on.affine @ mapping[:, 2]):
+            affine = plane.affine(normal)
+            affine[:3, 3] = apply_affine(on.affine, slices.indices(affine[None, :3, 3])[0])
+            mapping = voxel_mapping((*self.header.size, 1), affine, on)
+            if mapping is None:
                 return None
             by_position[plane.position] = mapping
+        # Frames that are thicker than the scan's slices would fill only every second or third of them.
+        axis = int(np.abs(next(iter(by_position.values()))[:3, 2]).argmax())
+        if thickness and thickness > 1.5 * np.diff(slices.heights(axis)).max(initial=on.spacing[axis]):
+            return None
         return {index: by_position[plane.position] for index, plane in enumerate(self.header.planes)}
 
     def _frames(self, segment: Segment) -> Iterator[tuple[int, np.ndarray]]:
@@ -111,14 +154,11 @@ class Seg(DerivedObject):
     def _pixels(self) -> Pixels:
         return Pixels(self.path)
 
-    @cached_property
-    def _stack(self) -> tuple[np.ndarray, np.ndarray]:
+    def _stack(self, thickness: float | None) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's slice in the object's own grid, and that grid's affine."""
         planes, normal = self.header.planes, self.header.planes[0].normal
-        positions = np.array([plane.position for plane in planes])
-        heights = positions @ normal - (positions @ normal).min()
-        gaps = np.diff(np.sort(heights))
-        gap = self._gap or min(gaps[gaps > 0.01], default=self._thickness)
+        positions, heights = np.array([plane.position for plane in planes]), self._heights - self._heights.min()
+        gap = thickness or min(self._gaps, default=next(iter(self._claims), 1.0))
         levels = np.rint(heights / gap).astype(int)
         lowest, highest = int(heights.argmin()), int(heights.argmax())
         step = (positions[highest] - positions[lowest]) / levels.max() if levels.max() else normal * gap
@@ -130,7 +170,7 @@ class Seg(DerivedObject):
     @staticmethod
     def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
         """A binary segmentation, with a frame for each structure and slice where it occurs."""
-        slices, stored = source_slices(grid), grid.to_stored(mask).T
+        slices, stored = source_slices(grid), on_acquired_slices(mask, grid).T
         values_in = [set(np.unique(plane).tolist()) for plane in stored]
         regions = list(labels.structures.values())
         # The standard asks for at least one frame.

@@ -1,9 +1,10 @@
 """DICOM images, grouped into series and stacked by their positions."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,20 @@ import numpy as np
 from medtrain import heartbeat
 from medtrain.errors import UserError
 from medtrain.findings import Code
+from medtrain.imaging.filenames import is_folder
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
-from medtrain.imaging.formats.dicom.headers import Header, Plane, headers_beside, headers_under, read_header
+from medtrain.imaging.formats.dicom.gaps import even_levels, interpolated, is_by_protocol, position_tolerance
+from medtrain.imaging.formats.dicom.headers import Header, Plane, headers_under, read_header, series_beside
 from medtrain.imaging.formats.dicom.pixels import Pixels
 from medtrain.imaging.grid import Geometry
 from medtrain.text import counted, some
 
 _SCOUT = re.compile("scout|locali[sz]er|topogram|surview|survey", re.IGNORECASE)
+_FEWEST_IN_STACK = 10
 _SAME_PLACE = 0.01
 """In millimetres."""
+_MOST_MISSING = 5.5
+"""The widest hole that `data.resample` interpolates, in usual gaps."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +44,11 @@ class Series:
 
     headers: tuple[Header, ...]
 
-    @property
+    @cached_property
     def first(self) -> Header:
         return next(iter(self.placed), self.headers[0])
 
-    @property
+    @cached_property
     def placed(self) -> list[Header]:
         """Without localizers, screenshots and whatever else is no slice of a volume."""
         return [h for h in self.headers if h.planes and not h.is_colour and "LOCALIZER" not in h.image_type]
@@ -52,8 +58,15 @@ class Series:
         return sum(len(header.planes) for header in self.placed)
 
     @property
-    def is_scan(self) -> bool:
-        return self.slice_count > 1 and not _SCOUT.search(self.first.description)
+    def may_be_scout(self) -> bool:
+        """By its description. A CT's scout is a projection, so a stack of slices is none, as in a skeletal survey."""
+        is_tomogram = self.first.modality in ("CT", "PT", "NM") and self.is_stack
+        return bool(_SCOUT.search(self.first.description)) and not is_tomogram
+
+    @property
+    def is_stack(self) -> bool:
+        normals = np.array([plane.normal for header in self.placed for plane in header.planes])
+        return len(normals) >= _FEWEST_IN_STACK and (np.abs(normals @ normals[len(normals) // 2]) < 0.99).sum() <= 1
 
     def matches(self, pattern: str) -> bool:
         """Whether a shell pattern fits the modality or the description."""
@@ -72,20 +85,26 @@ def group_series(headers: Iterable[Header]) -> list[Series]:
     return [Series(tuple(group)) for group in by_uid.values()]
 
 
+def scans_among(found: Sequence[Series], drawn_on: Collection[str] = ()) -> list[Series]:
+    """Without scouts and single images. A stack that is only called a scout counts if its patient has no other."""
+    volumes = [series for series in found if series.slice_count > 1]
+    doubtful = {series for series in volumes if series.may_be_scout and series.first.series not in drawn_on}
+    scanned = {series.first.patient for series in volumes if series not in doubtful}
+    return [s for s in volumes if s not in doubtful or (s.is_stack and s.first.patient not in scanned)]
+
+
 def series_at(path: Path) -> list[Series]:
     """Those in a folder; or the one of a file, which for a single slice has the others that lie beside it."""
-    if path.is_dir():
+    if is_folder(path):
         return group_series(headers_under(path))
     header = read_header(path)
     if header is None or not header.is_image:
         return []
-    if len(header.planes) > 1:
-        return [Series((header,))]
-    return group_series([header, *(h for h in headers_beside(path) if h.series == header.series and h.path != path)])
+    return group_series([header] if len(header.planes) > 1 else [header, *series_beside(header)])
 
 
 def only_scan(path: Path, found: Sequence[Series]) -> Series:
-    scans = [series for series in found if series.is_scan] or found
+    scans = scans_among(found) or found
     if not scans:
         raise UserError(f"{path} holds no DICOM image. Give the folder with the scan's slices.")
     if len(scans) > 1:
@@ -110,11 +129,11 @@ class DicomSeries(VolumeFormat):
                 Code.FILES_LEFT_OUT, f"has scouts or other images that are no part of the scan: {some(others, 3)}."
             )
         first = slices[0]
-        shape, _ = self.checked_shape((*first.header.size, len(slices)))
-        transform = self.checked_transform(first.plane.affine(self._step()))
-        self.geometry = Geometry(
-            path, shape, transform, native=slices, series=series.first.series, space=first.header.frame_of_reference
-        )
+        step, levels = self._spacing()
+        shape, _ = self.checked_shape((*first.header.size, len(slices) if levels is None else round(levels[-1]) + 1))
+        transform = self.checked_transform(first.plane.affine(step))
+        uid, space = series.first.series, first.header.frame_of_reference
+        self.geometry = Geometry(path, shape, transform, native=slices, series=uid, space=space, slice_levels=levels)
         # PET has a slope for each slice.
         self._shares_rescale = len({(piece.plane.slope, piece.plane.intercept) for piece in slices}) == 1
         if self._shares_rescale:
@@ -122,9 +141,12 @@ class DicomSeries(VolumeFormat):
 
     @staticmethod
     def files(path: Path) -> tuple[Path, ...]:
-        if not path.is_dir() and not series_at(path):
+        if path.is_dir():
+            headers: Sequence[Header] = headers_under(path)
+        elif found := series_at(path):
+            headers = found[0].headers
+        else:
             return (path,)
-        headers = headers_under(path) if path.is_dir() else series_at(path)[0].headers
         # Not by name, which another export of the same images changes.
         return tuple(header.path for header in sorted(headers, key=lambda header: header.sop_instance))
 
@@ -145,13 +167,16 @@ class DicomSeries(VolumeFormat):
                 stack[index] = frame
                 heartbeat.beat()
         assert stack is not None
-        return stack.T[..., None]
+        levels = self.geometry.slice_levels
+        return (stack if levels is None else interpolated(stack, levels)).T[..., None]
 
     def _distinct_slices(self, series: Series) -> list[Slice]:
         if any("MOSAIC" in header.image_type for header in series.headers):
             raise self.fault("is a Siemens mosaic, with a whole volume in each image. Convert it with dcm2niix.")
         if all(header.is_colour for header in series.headers):
             raise self.fault("holds RGB colours. Give the original grey series.")
+        if not series.placed and series.first.modality == "NM":
+            raise self.fault("holds NM projections, or slices with no position. Give the reconstructed SPECT volume.")
         if not series.placed:
             raise self.fault("has only scouts, or images with no position in the patient. Give the scan's own series.")
         # A file that was exported twice is one slice.
@@ -189,8 +214,11 @@ class DicomSeries(VolumeFormat):
         heights = np.array([piece.plane.position for piece in slices]) @ slices[0].plane.normal
         return [slices[index] for index in np.argsort(heights, kind="stable")]
 
-    def _step(self) -> np.ndarray:
-        """From each slice to the next. With a tilted gantry, it does not lie along their normal."""
+    def _spacing(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The step from each slice of the grid to the next, and the series' own levels in it if they are uneven.
+
+        With a tilted gantry, the step does not lie along the slices' normal.
+        """
         names = [piece.header.path.name for piece in self._slices]
         positions = np.array([piece.plane.position for piece in self._slices])
         gaps = np.diff(positions @ self._slices[0].plane.normal)
@@ -199,20 +227,24 @@ class DicomSeries(VolumeFormat):
                 f"has several images at one position, such as {some(dict.fromkeys(names[gaps.argmin() :][:2]))}: "
                 "echoes, phases or time points. Put each volume in a folder of its own."
             )
-        step = (positions[-1] - positions[0]) / len(gaps)
-        misses = np.linalg.norm(positions - positions[0] - np.outer(range(len(positions)), step), axis=1)
-        if misses.max() <= position_tolerance(gaps.mean()):
-            return step
-        if np.ptp(gaps) < _SAME_PLACE:
+        length, tolerance = positions[-1] - positions[0], position_tolerance(gaps.mean())
+
+        def misses(shares: np.ndarray) -> np.ndarray:
+            return np.linalg.norm(positions - positions[0] - np.outer(shares, length), axis=1)
+
+        if misses(np.linspace(0, 1, len(positions))).max() <= tolerance:
+            return length / len(gaps), None
+        levels = even_levels(gaps)
+        if (shifts := misses(levels / levels[-1])).max() > tolerance:
             raise self.fault(
-                f"has slices that are shifted sideways, such as {names[misses.argmax()]}. Export it again."
+                f"has slices that are shifted sideways, such as {names[shifts.argmax()]}. Export it again."
             )
-        raise self.fault(
-            f"has uneven gaps between its slices, from {gaps.min():.4g} to {gaps.max():.4g} mm; the widest follows "
-            f"{names[gaps.argmax()]}. Add any slice that is missing, or resample the series to even gaps."
-        )
-
-
-def position_tolerance(gap: float) -> float:
-    """How far a slice may lie from its place in an even stack. Some scanners round positions to 0.1 mm."""
-    return max(0.02 * gap, min(0.15 * gap, 0.1))
+        uneven = f"has uneven gaps between its slices, from {gaps.min():.4g} to {gaps.max():.4g} mm"
+        is_bridgeable = gaps.max() <= _MOST_MISSING * np.median(gaps)
+        if not (is_by_protocol(gaps) or (is_bridgeable and self.options.resample)):
+            other_way = ", or set data.resample=true to interpolate it" if is_bridgeable else ""
+            raise self.fault(
+                f"{uneven}; the widest follows {names[gaps.argmax()]}. Add any slice that is missing{other_way}."
+            )
+        self.note(Code.UNEVEN_SLICES, f"{uneven}, and is interpolated to gaps of {gaps.sum() / levels[-1]:.4g} mm.")
+        return length / levels[-1], levels
