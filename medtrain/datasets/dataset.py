@@ -69,7 +69,7 @@ class CaseStats:
     """Per axis, where the scan starts and stops once its blank border is left out."""
     labelled_outside_content: int
     intensity_percentiles: tuple[tuple[float, ...], ...]
-    """The `PERCENTILES` of each channel, without the voxels at its lowest value, which may be padding."""
+    """The `PERCENTILES` of each channel, without the voxels at zero or at its lowest value, which may be padding."""
     mask_channels: tuple[int, ...] = ()
     label_channels: tuple[int, ...] = ()
     """The mask channels that mark just the labelled voxels."""

@@ -146,10 +146,11 @@ def _label_parts(label: np.ndarray) -> dict[int, tuple[int, ...]]:
     return by_value
 
 
-def intensity_percentiles(channel: np.ndarray) -> tuple[float, ...]:
+def intensity_percentiles(channel: np.ndarray, counts_zeros: bool = False) -> tuple[float, ...]:
+    """Without the background: the lowest value, and zero, which resampling and z-scores leave above the lowest."""
     sample = sample_of(channel)
-    above_padding = sample[sample > channel.min()]
-    return tuple(np.percentile(above_padding if above_padding.size else sample, PERCENTILES).tolist())
+    inside = sample[(sample > channel.min()) & ((sample != 0) | counts_zeros)]
+    return tuple(np.percentile(inside if inside.size else sample, PERCENTILES).tolist())
 
 
 def _foreground_sample(

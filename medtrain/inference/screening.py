@@ -51,7 +51,8 @@ class Screen:
 
     def voxel_findings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[Finding]:
         """For C×X×Y×Z voxels as they were read."""
-        scan, profile = ScanMeasures.of_voxels(voxels, spacing), self._profile
+        profile = self._profile
+        scan = ScanMeasures.of_voxels(voxels, spacing, counts_zeros=profile is not None and profile.counts_zeros)
         found = [*self._content(scan), *self._noise(voxels, scan)]
         if profile is None:
             return [*found, *self._size_against_plan(scan), *self._intensities_against_plan(scan)]

@@ -32,6 +32,9 @@ UNIT_FACTOR = 4
 ONE_AXIS_FACTORS = 2.5, 50
 """The same for one axis, to raise a doubt and to be sure. Slices vary much in thickness and in number."""
 SMALLEST_BODY_MM, LARGEST_BODY_MM = 2, 3000
+SWAP_GAINS = 2.5, 4
+"""How many times better two channels must fit when swapped, to raise a doubt and to be sure."""
+UNITS_MARGIN, SHAPES_MARGIN = 4, 12
 FEWEST_TO_EXPECT = 5
 """A structure is missed only if this many cases all had it."""
 
@@ -149,12 +152,15 @@ def intensity_findings(
     pending = [index for index, channel in enumerate(scan.channels) if channel.is_image and index not in copies]
     pending = [index for index in pending if profile.channels[index].spread.cases]
     for one, other in combinations(list(pending), 2):
-        if {one, other} <= set(pending) and _are_swapped(scan, profile, one, other):
-            pending = [index for index in pending if index not in (one, other)]
+        gain = _gain_by_swapping(scan, profile, one, other) if {one, other} <= set(pending) else 0
+        if gain > SWAP_GAINS[0]:
+            is_certain = gain > SWAP_GAINS[1]
+            if is_certain:
+                pending = [index for index in pending if index not in (one, other)]
             yield Finding(
-                Code.SWAPPED_CHANNELS,
+                Code.SWAPPED_CHANNELS if is_certain else Code.ODD_INTENSITIES,
                 f"Channel {names[one]} looks like {names[other]} in {others}, and {names[other]} like {names[one]}. "
-                "Their files are probably swapped.",
+                f"Their files {'are' if is_certain else 'may be'} swapped.",
                 f"Give the channels in the order {some(names, 16)}.",
             )
     for index in pending:
@@ -209,33 +215,37 @@ def _has_other_histogram(channel: Intensities, usual: ChannelProfile) -> bool:
         return False  # A CT's histogram mostly tells how much air the scan takes in.
     if channel.lowest <= AIR_HOUNSFIELD and channel.percentiles[2] < 500 and usual.lowest.low >= 0:
         return True
-    return any(
-        each.side(share, QUARTILE_MARGIN) for each, share in zip(usual.quartiles, channel.quartiles, strict=True)
-    )
+    margin = QUARTILE_MARGIN * (1 + 1 / usual.spread.cases)
+    return any(each.side(share, margin) for each, share in zip(usual.quartiles, channel.quartiles, strict=True))
 
 
-def _are_swapped(scan: ScanMeasures, profile: Profile, one: int, other: int) -> bool:
-    """Tried on the histograms alone too, since an MR scan's units may be anything."""
+def _gain_by_swapping(scan: ScanMeasures, profile: Profile, one: int, other: int) -> float:
+    """By the histograms' shapes or by the units, whichever tells. It is 0 unless both channels are out of place."""
     a, b = scan.channels[one], scan.channels[other]
     usual_a, usual_b = profile.channels[one], profile.channels[other]
-    for with_units in (False, True):
-        as_given = _misfit(a, usual_a, with_units), _misfit(b, usual_b, with_units)
-        swapped = _misfit(a, usual_b, with_units) + _misfit(b, usual_a, with_units)
-        if min(as_given) > 1 and swapped < sum(as_given) / 4:
-            return True
-        if swapped > 2 + 4 * sum(as_given):
-            return False  # The histograms are plainly in the right order, whatever the units.
-    return False
+    gains = [0.0]
+    for by_units in (False, True):
+        as_given = _misfit(a, usual_a, by_units), _misfit(b, usual_b, by_units)
+        swapped = _misfit(a, usual_b, by_units) + _misfit(b, usual_a, by_units)
+        # Few cases show only a part of each range.
+        cases = min(usual_a.spread.cases, usual_b.spread.cases)
+        if min(as_given) > 1 + (UNITS_MARGIN if by_units else SHAPES_MARGIN) / cases**1.5:
+            gains.append(sum(as_given) / max(swapped, 0.1))
+        if swapped > 1 + 2 * sum(as_given):
+            break  # The shapes are plainly in the right order, and an MR scan's units may be anything.
+    return max(gains)
 
 
-def _misfit(channel: Intensities, usual: ChannelProfile, with_units: bool) -> float:
+def _misfit(channel: Intensities, usual: ChannelProfile, by_units: bool) -> float:
     """How far the channel lies outside the ranges, in their own widths."""
-    compared = [
-        (each, share, QUARTILE_MARGIN / 3) for each, share in zip(usual.quartiles, channel.quartiles, strict=True)
-    ]
-    if with_units:
-        compared.append((usual.spread.logarithmic(), math.log(channel.spread), math.log(SPREAD_FACTOR) / 3))
-        compared.append((usual.percentiles[2], channel.percentiles[2], 2 * PERCENTILE_SHARE * usual.spread.high))
+    if by_units:
+        compared = [
+            (usual.spread.logarithmic(), math.log(channel.spread), math.log(SPREAD_FACTOR) / 3),
+            (usual.percentiles[2], channel.percentiles[2], 2 * PERCENTILE_SHARE * usual.spread.high),
+        ]
+    else:
+        shares = zip(usual.quartiles, channel.quartiles, strict=True)
+        compared = [(each, share, QUARTILE_MARGIN / 3) for each, share in shares]
     return sum(
         max(each.low - value, value - each.high, 0) / (each.high - each.low + least) for each, value, least in compared
     )

@@ -25,7 +25,7 @@ class Intensities:
     lowest: float
     highest: float
     percentiles: tuple[float, ...]
-    """The 1st, 25th, 50th, 75th and 99th, without the voxels at the lowest value."""
+    """The 1st, 25th, 50th, 75th and 99th, without the background."""
     is_mask: bool
 
     @property
@@ -70,10 +70,12 @@ class ScanMeasures:
         return cls(case.spacing, extent, channels, case.copied_channels)
 
     @classmethod
-    def of_voxels(cls, voxels: np.ndarray, spacing: Sequence[float]) -> "ScanMeasures":
+    def of_voxels(cls, voxels: np.ndarray, spacing: Sequence[float], counts_zeros: bool = False) -> "ScanMeasures":
         masks = mask_channels(voxels)
         channels = tuple(
-            Intensities(float(each.min()), float(each.max()), intensity_percentiles(each), channel in masks)
+            Intensities(
+                float(each.min()), float(each.max()), intensity_percentiles(each, counts_zeros), channel in masks
+            )
             for channel, each in enumerate(voxels)
         )
         edges = [edge.stop - edge.start for edge in content_box(voxels)]

@@ -93,6 +93,8 @@ class Profile:
     extent: tuple[Range, ...]
     channels: tuple[ChannelProfile, ...]
     structures: tuple[StructureProfile, ...]
+    counts_zeros: bool = False
+    """Whether its percentiles take in voxels of zero, so that a scan can be measured in the same way."""
 
     @classmethod
     def of(
@@ -137,7 +139,7 @@ class Profile:
             for each in stored["structures"]
         )
         spacing, extent = (tuple(_range(axis, True) for axis in stored[name]) for name in ("spacing", "extent"))
-        return cls(spacing, extent, channels, structures)
+        return cls(spacing, extent, channels, structures, bool(stored.get("counts_zeros", True)))
 
 
 def _range(stored: Sequence[float], is_positive: bool = False) -> Range:

@@ -18,7 +18,8 @@ from medtrain.imaging.postprocess import connected_parts
 from medtrain.inference.screening import Screen
 from medtrain.planning.plan import Plan
 from medtrain.planning.planner import make_plan
-from medtrain.screening.measures import structures_of_mask
+from medtrain.screening.measures import ScanMeasures, structures_of_mask
+from medtrain.screening.profile import Profile
 
 CT, MR = ("CT",), ("T1", "T2")
 NOISE = np.random.default_rng(0).normal(300, 100, (1, 20, 20, 20))
@@ -95,6 +96,21 @@ def test_an_odd_scan_gets_its_code_and_no_other_refusal(plans, channels, edit, s
         findings = findings_on([plan], image, size)
         assert code in {str(finding.code) for finding in findings}
         assert {str(finding.code) for finding in findings if finding.stops} <= {code}
+
+
+def test_a_scan_is_measured_as_the_cases_of_its_profile_were(plans):
+    """A background of zeros above the lowest value once counted, and a stored profile has its ranges."""
+    images = [np.pad(phantom(seed, MR)[0], [(0, 0), *[(5, 5)] * 3]) for seed in range(9)]
+    for image in images:
+        image[:, 15, 15, 15] = -5
+    for counts_zeros in (False, True):
+        scans = [ScanMeasures.of_voxels(image, (1, 1, 1), counts_zeros) for image in images[1:]]
+        stored = Profile.of(scans, []).to_json()
+        if counts_zeros:
+            del stored["counts_zeros"]
+        plan = replace(plans[MR], profile=Profile.from_json(stored))
+        assert warnings_on([plan], images[0]) == ""
+        assert counts_zeros or "are swapped" in warnings_on([plan], images[0][::-1])
 
 
 def test_a_mask_is_told_from_a_scan_by_its_voxels_alone():
