@@ -36,7 +36,9 @@ def test_masks_overlay_their_scans_and_score_as_in_training(real_data, tmp_path,
     assert cli.run(["check", "data.root=data"]) == 0
     assert cli.run(["train", "data.root=data", "run.dir=run", "launch.nproc=1", *SMALL]) == 0
     assert cli.run(["predict", "run", "data/images", "--out", "masks", "--threads", "1", "--device", "cpu"]) == 0
-    assert cli.run(["evaluate", "masks", "data/labels", "--names", "run", "--out", "scores"]) == 0
+    assert (
+        cli.run(["evaluate", "masks", "data/labels", "--names", "run", "--accept=all_leaked", "--out", "scores"]) == 0
+    )
 
     mask, scan = nib.load("masks/scan.nii.gz"), nib.load(real_data / image)
     assert mask.shape == scan.shape

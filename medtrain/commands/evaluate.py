@@ -25,8 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--names",
         type=Path,
         metavar="PATH",
-        help="a dataset.json, plan.json or run folder with the label names, regions and ignore label "
+        help="the run or cross-validation that made the masks, or a dataset.json or plan.json with the labels "
         "(default: the dataset.json beside LABELS, else the values found)",
+    )
+    parser.add_argument(
+        "--accept", action="append", default=[], metavar="CODE", help="go on despite findings with this code"
     )
     subset = parser.add_mutually_exclusive_group()
     subset.add_argument("--split", type=Path, metavar="FILE", help="score only the validation cases of one fold")
@@ -52,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with loading_libraries():
         from medtrain.scoring.evaluate import evaluate
-        from medtrain.scoring.summary import print_summary
+        from medtrain.scoring.summary import LEAKED, print_summary
 
     summary = evaluate(
         arguments.predictions,
@@ -70,8 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
         affine=arguments.affine,
         max_voxels=arguments.max_voxels,
         threads=arguments.threads,
+        accept=[code for codes in arguments.accept for code in codes.split(",")],
     )
-    left_out = len(summary["evaluation"]["left_out"])
+    left_out = len(summary["evaluation"]["left_out"]) + len(summary.get(LEAKED, ()))
     console.say(f"Scored {summary['cases']} of {summary['cases'] + left_out} labelled cases.")
     print_summary(summary)
     console.say(f"Scores per case: {arguments.out / 'cases.csv'}")

@@ -8,10 +8,11 @@ from dataclasses import replace
 from medtrain import heartbeat
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.errors import UserError, suggest
+from medtrain.findings import Code, Findings, accepted_codes
 from medtrain.imaging.filenames import is_dicom
-from medtrain.imaging.formats.base import ReadOptions, StructureFormat
+from medtrain.imaging.formats.base import ReadOptions, Segment, StructureFormat
+from medtrain.imaging.formats.provenance import is_unedited_result, read_provenance
 from medtrain.imaging.grid import Grid
 from medtrain.imaging.labels import Combination, LabelSet
 from medtrain.imaging.masks import Legend, Painting, drawn_segments, open_masks, paint
@@ -42,11 +43,13 @@ def name_structures(
     The labels are the `declared` ones, else the structures that are found; None if there are only label maps.
     A case whose structures cannot be read is left out, and its fault goes to `findings`.
     """
+    if Code.MACHINE_LABEL not in accepted_codes(config.accept):
+        cases = {name: _preferring_people(case, ReadOptions.of(config), findings) for name, case in cases.items()}
     labels = declared or _found_labels(cases.values(), config)
     legend = legend_for(labels, config) if labels else None
     kept, undrawn, unused = {}, dict[str, list[str]](), Counter[str]()
     for case in cases.values():
-        with findings.collecting():
+        with findings.collecting(case.name):
             # A broken label map fails alike when it is read, and then the faults of its scan are found as well.
             if case.label and not is_dicom(case.label):
                 kept[case.name] = case
@@ -57,25 +60,64 @@ def name_structures(
                     raise UserError(
                         "Some cases have label maps and others named structures. Give the names' values in data.labels."
                     )
+                _refuse_machine_labels(case, [], findings)
                 kept[case.name] = case
                 continue
             if legend is None:
                 raise UserError(f"No structure is drawn in {files[0].path}. Check that it is the right file.")
             drawn = drawn_segments(files, legend)
             used = [(file, segment) for parts in drawn.values() for file, segment in parts]
+            _refuse_machine_labels(case, used, findings)
             unused.update({s.name for file in files for s in file.segments if (file, s) not in used})
             missing = tuple(name for name in legend.labels.structures if name not in drawn)
             for name in missing:
                 undrawn.setdefault(name, []).append(case.name)
             kept[case.name] = replace(case, legend=legend, unknown=missing if config.undrawn == "unknown" else ())
     if config.undrawn is None:
-        findings.faults += _undrawn_faults(undrawn, unused, is_declared=declared is not None)
+        for fault in _undrawn_faults(undrawn, unused, is_declared=declared is not None):
+            findings.fault(fault)
     elif undrawn and unused:
-        findings.warnings.append(
-            f"These structures belong to no label: {some(unused, 20)}. If one is a spelling of {some(undrawn)}, "
-            "add it to data.aliases."
+        findings.add(
+            Code.STRUCTURE_UNUSED,
+            f"These structures belong to no label: {some(unused, 20)}.",
+            f"If one is a spelling of {some(undrawn)}, add it to data.aliases.",
         )
     return kept, labels
+
+
+def _preferring_people(case: Case, options: ReadOptions, findings: Findings) -> Case:
+    """An export often holds a machine's structure set beside the one that a person has drawn on the same scan."""
+    if len(case.masks) < 2 or any(mask.structure for mask in case.masks):
+        return case
+    with suppress(UserError):  # The fault is recorded when the case is opened again.
+        files = zip(case.masks, _open(case, options) or (), strict=True)
+        by_people = [mask for mask, file in files if not all(_is_automatic(file, each) for each in file.segments)]
+        if 0 < len(by_people) < len(case.masks):
+            others = [mask.path for mask in case.masks if mask not in by_people]
+            message = f"Not used, because no structure there is a person's or approved: {some(others)}."
+            findings.add(Code.FILES_LEFT_OUT, message, case=case.name)
+            return case.with_masks(by_people)
+    return case
+
+
+def _refuse_machine_labels(case: Case, used: Iterable[tuple[StructureFormat, Segment]], findings: Findings) -> None:
+    remedy = "Use labels that a person has drawn, corrected or approved."
+    unedited = [mask.path for mask in case.mask_files if is_unedited_result(mask.path)]
+    if unedited:
+        message = f"{some(unedited)} is an automatic result of medtrain's, and nobody has edited it."
+        findings.add(Code.MACHINE_LABEL, message, remedy, case.name)
+    elif automatic := [(file, segment) for file, segment in used if _is_automatic(file, segment)]:
+        names = some(dict.fromkeys(segment.name for _, segment in automatic))
+        message = f"{automatic[0][0].path} marks {names} as automatic and unapproved."
+        findings.add(Code.MACHINE_LABEL, message, remedy, case.name)
+
+
+def _is_automatic(file: StructureFormat, segment: Segment) -> bool:
+    """An editor keeps a result's tags. DICOM is rewritten by every archive, so only its approval counts."""
+    if not segment.is_automatic or is_dicom(file.path):
+        return segment.is_automatic
+    provenance = read_provenance(file.path)
+    return provenance is None or not provenance.is_edited
 
 
 def aliases_of(config: DataConfig) -> dict[str, tuple[str, ...]]:

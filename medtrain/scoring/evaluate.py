@@ -2,8 +2,8 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,23 @@ from typing import Any
 from medtrain import console
 from medtrain.config.data_settings import DESCRIBING, data_description
 from medtrain.config.schema import DataConfig
-from medtrain.datasets.declarations import declared_labels, discovered_labels
-from medtrain.datasets.findings import Findings
+from medtrain.datasets.declarations import discovered_labels
 from medtrain.datasets.references import name_structures
+from medtrain.datasets.splits.trained_on import label_digest
 from medtrain.distributed.placement import usable_cores
 from medtrain.errors import UserError
-from medtrain.files import json_text, read_json, write_together, writing_out
+from medtrain.findings import Findings, show
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.volumes import Volume
 from medtrain.scoring.case_volumes import read_pair
-from medtrain.scoring.label_names import find_labels, run_config
+from medtrain.scoring.label_names import Naming, find_labels, named_runs, run_config
 from medtrain.scoring.lesions import Detection, LesionRule
+from medtrain.scoring.makers import Maker, Predicted, maker_of, without_training_cases
 from medtrain.scoring.metrics import Score, distinct_values, score_case
 from medtrain.scoring.outcome import Outcome
+from medtrain.scoring.output import Output
 from medtrain.scoring.pairing import Pair, Selection, pair_cases
 from medtrain.scoring.summary import summarize
-from medtrain.scoring.table import is_lesion_table, read_cases, score_tables
 from medtrain.text import some
 from medtrain.threads import map_in_threads
 
@@ -43,12 +44,21 @@ PathLike = str | os.PathLike[str]
 class _Job:
     labels: LabelSet | None
     """`None` if each case is scored on the values that it has."""
-    is_declared: bool
-    source: Path | None
-    """The file that declares the labels."""
+    naming: Naming
+    maker: Maker
+    """Of the predictions that do not say for themselves."""
     config: DataConfig
     tolerance: float
     lesions: LesionRule | None
+
+
+@dataclass(frozen=True)
+class _Result:
+    scores: list[Score]
+    values: set[int]
+    """The label values in the case's two files."""
+    predicted: Predicted
+    findings: Findings
 
 
 def evaluate(
@@ -68,6 +78,7 @@ def evaluate(
     affine: str | None = None,
     max_voxels: int = DataConfig.max_voxels,
     threads: int | None = None,
+    accept: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Score masks against labels, and return the summary. With `out`, write it and the tables into that folder.
 
@@ -85,50 +96,49 @@ def evaluate(
     predictions, labels = Path(predictions), Path(labels)
     out, names = (None if path is None else Path(path) for path in (out, names))
     config = data_description(run_config(names), settings, (*DESCRIBING, "subjects"))
-    config = replace(config, affine=affine or config.affine, max_voxels=max_voxels)
+    config = replace(
+        config, affine=affine or config.affine, max_voxels=max_voxels, accept=[*(config.accept or ()), *accept]
+    )
 
-    findings = Findings()
-    if out is not None:
-        with writing_out(out):
-            _require_replaceable(out, lesions)
+    findings = Findings(config.accept)
+    output = None if out is None else Output.checked(out, lesions)
     pairing = pair_cases(predictions, labels, selection, config, findings)
-    declared, source = find_labels(names, labels)
-    if config.labels:
-        declared, source = declared_labels(None, config.labels, config.ignore_label), None
-    cases, found = name_structures({pair.case.name: pair.case for pair in pairing.pairs}, declared, config, findings)
+    naming = find_labels(names, labels, config)
+    cases = {pair.case.name: pair.case for pair in pairing.pairs}
+    cases, found = name_structures(cases, naming.labels, config, findings)
     pairs = [Pair(pair.prediction, cases[pair.case.name]) for pair in pairing.pairs if pair.case.name in cases]
-    if out is not None:
-        with writing_out(out):
-            # Before the scoring, which can take long.
-            out.mkdir(parents=True, exist_ok=True)
+    if output:
+        output.make_folder()  # Before the scoring, which can take long.
 
-    job = _Job(found, declared is not None, source, config, tolerance, rule)
-    scores = _score_pairs(pairs, job, threads or usable_cores(), findings)
-    findings.raise_faults(predictions)
+    runs = named_runs(names)
+    if selection.split and selection.fold < len(runs):
+        runs = [runs[selection.fold]]
+    job = _Job(found, naming, Maker(tuple(runs), naming.of_model), config, tolerance, rule)
+    scores, predicted = _score_pairs(pairs, job, threads or usable_cores(), findings)
+    findings.raise_refusals(predictions)
     if not scores:
         raise UserError(f"The cases in {labels} and their predictions are all background. Check the two paths.")
-    for warning in findings.warnings:
-        console.warn(warning)
+    scores, leaks = without_training_cases(scores, predicted, config, findings)
+    findings.raise_refusals()
+    show(findings)
 
     record = {
         "predictions": str(predictions.absolute()),
         "labels": str(labels.absolute()),
-        "names": source and str(source.absolute()),
+        "names": naming.source and str(naming.source.absolute()),
         "surface_tolerance_mm": tolerance,
         "split": selection.split and str(selection.split.absolute()),
         "fold": selection.split and selection.fold,
         "only_predicted": selection.only_predicted,
         "left_out": pairing.left_out,
         "unlabelled": pairing.unlabelled,
+        "has_findings": output is None or output.takes_findings,
     }
-    summary = {"format": FORMAT, **summarize(scores), "evaluation": record}
+    summary = {"format": FORMAT, **summarize(scores), **leaks, "evaluation": record}
     if rule:
         summary["lesion_rule"] = rule.to_json()
-    if out is not None:
-        with writing_out(out):
-            tables, stale = score_tables(out, scores)
-            # The summary comes first, because it shows whose the tables are.
-            write_together({out / "summary.json": json_text(summary)} | tables, stale)
+    if output:
+        output.write(summary, scores, findings)
     return summary
 
 
@@ -153,50 +163,35 @@ def _lesion_rule(lesions: bool, iou: float | None, min_ml: float | None) -> Lesi
     return rule
 
 
-def _require_replaceable(out: Path, lesions: bool) -> None:
-    """Only an earlier evaluation may be replaced: not a run's results, nor a manifest that is called cases.csv."""
-    fix = f"Give --out a folder of its own, such as {out / 'evaluation'}."
-    if (out / "plan.json").exists() and (out / "config.yaml").exists():
-        raise UserError(f"{out} is a run folder, which has its own scores. {fix}")
-    written = [("summary.json", _is_evaluation), ("cases.csv", read_cases)]
-    for name, is_ours in [*written, ("lesions.csv", is_lesion_table)] if lesions else written:
-        with suppress(UserError):
-            if not os.path.lexists(out / name) or is_ours(out / name):
-                continue
-        raise UserError(f"{out / name} is not from an earlier evaluation, and would be overwritten. {fix}")
-
-
-def _is_evaluation(summary: Path) -> bool:
-    content = read_json(summary)
-    return isinstance(content, dict) and {"format", "evaluation"} <= content.keys()
-
-
-def _score_pairs(pairs: list[Pair], job: _Job, threads: int, findings: Findings) -> list[Score]:
+def _score_pairs(pairs: list[Pair], job: _Job, threads: int, findings: Findings) -> tuple[list[Score], list[Predicted]]:
     """Read each file once. After the first fault, the rest are only checked."""
     at_once = max(min(threads, len(pairs), _MOST_CASES_AT_ONCE), 1)
-    score_pair = partial(_score_pair, job=job, threads=math.ceil(threads / at_once), so_far=findings)
-    scores: list[Score] = []
-    values_found: set[int] = set()
+    has_failed = threading.Event()
+    if findings.refusals:
+        has_failed.set()
+    score_pair = partial(_score_pair, job=job, threads=math.ceil(threads / at_once), has_failed=has_failed)
+    results = list(console.track(map_in_threads(score_pair, pairs, at_once), "Scoring", len(pairs)))
     # Findings are joined here, so that their order is that of the cases on any number of threads.
-    for own_scores, values, own in console.track(map_in_threads(score_pair, pairs, at_once), "Scoring", len(pairs)):
-        scores += own_scores
-        values_found |= values
-        findings.faults += own.faults
-        findings.warnings += [warning for warning in own.warnings if warning not in findings.warnings]
-    if job.labels or findings.faults:
-        return scores
-    return _with_absent(scores, pairs, discovered_labels(values_found, None), job)
+    for result in results:
+        findings.extend(result.findings)
+    scores = [score for result in results for score in result.scores]
+    if not (job.labels or findings.refusals):
+        values = {value for result in results for value in result.values}
+        scores = _with_absent(scores, pairs, discovered_labels(values, None), job)
+    return scores, [result.predicted for result in results]
 
 
-def _score_pair(pair: Pair, job: _Job, threads: int, so_far: Findings) -> tuple[list[Score], set[int], Findings]:
-    """One case's scores, the label values in its two files, and what was found wrong with them."""
-    case, findings = pair.case, Findings()
-    volumes, labels = read_pair(pair, job.labels, job.is_declared, job.config, findings)
+def _score_pair(pair: Pair, job: _Job, threads: int, has_failed: threading.Event) -> _Result:
+    case, findings = pair.case, Findings(job.config.accept)
+    maker, scan = maker_of(pair.prediction, job.maker)
+    volumes, labels = read_pair(pair, job.labels, job.naming, maker.labels, job.config, findings)
     values = [_checked_values(volume, labels, job, findings) for volume in volumes]
     all_values = set[int]().union(*values)
     labels = labels or discovered_labels(all_values, None)
-    if so_far.faults or findings.faults or not labels.structures:
-        return [], all_values, findings
+    if findings.refusals:
+        has_failed.set()
+    if has_failed.is_set() or not labels.structures:
+        return _Result([], all_values, Predicted(case, maker.runs, scan), findings)
     reference, prediction = volumes
     scores = score_case(
         case.name,
@@ -211,17 +206,18 @@ def _score_pair(pair: Pair, job: _Job, threads: int, so_far: Findings) -> tuple[
         affine=reference.grid.affine,
         threads=threads,
     )
-    return scores, all_values, findings
+    label = label_digest(reference.voxels) if maker.runs else ""
+    return _Result(scores, all_values, Predicted(case, maker.runs, scan, label), findings)
 
 
 def _checked_values(volume: Volume, declared: LabelSet | None, job: _Job, findings: Findings) -> list[int]:
     values, path = distinct_values(volume.voxels), volume.grid.source
     undeclared = sorted(set(values) - ({*declared.values, declared.ignore} if declared else {0}))
     if len(undeclared) > MOST_UNDECLARED_VALUES:
-        findings.faults.append(f"{path} has {len(values):,} different values. Check that it is a mask and not a scan.")
+        findings.fault(f"{path} has {len(values):,} different values. Check that it is a mask and not a scan.")
     elif declared and undeclared:
-        source = job.source or ("data.labels" if job.is_declared else "the references' list of structures")
-        findings.faults.append(
+        source = job.naming.source or ("data.labels" if job.naming.labels else "the references' list of structures")
+        findings.fault(
             f"{path} has values that {source} does not declare: {some(undeclared)}. "
             "Fix the file, or give --names a file that declares them."
         )

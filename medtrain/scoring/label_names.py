@@ -1,52 +1,90 @@
 """Where `evaluate` learns what the label values mean."""
 
 import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from medtrain.datasets.declarations import Declaration, parse_labels
+from medtrain.config.schema import DataConfig
+from medtrain.datasets.declarations import Declaration, declared_labels, parse_labels
+from medtrain.datasets.layouts.folders import entry_named
 from medtrain.datasets.layouts.manifest import MANIFEST_SUFFIXES
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.records import by_field, pick
 from medtrain.errors import UserError
 from medtrain.files import read_json
-from medtrain.imaging.filenames import list_folder, list_volumes, name_key
+from medtrain.imaging.filenames import list_volumes
 from medtrain.imaging.labels import LabelSet
+from medtrain.imaging.structure_names import structure_key
 from medtrain.planning.plan import Plan
+from medtrain.runs.folder import RunDir
 
 
-def find_labels(names: Path | None, labels: Path) -> tuple[LabelSet, Path] | tuple[None, None]:
-    """The labels that `names` declares, else those of a `dataset.json` beside the labels folder, and their file."""
+@dataclass(frozen=True)
+class Naming:
+    labels: LabelSet | None
+    """Those that are scored, in the values of the references. `None` if nothing declares them."""
+    source: Path | None
+    """The file that declares them."""
+    is_given: bool
+    """Whether the user has named them for this command."""
+    of_model: LabelSet | None = None
+    """Those of the run in `--names`."""
+
+
+def find_labels(names: Path | None, labels: Path, config: DataConfig) -> Naming:
+    """Those of `data.labels`, else those that `names` declares, else those of a `dataset.json` beside the labels."""
     if names is None:
-        folder = Path(os.path.abspath(labels if labels.is_dir() else labels.parent))  # noqa: PTH100 (keeps links)
-        source = _first_entry(folder.parent, "dataset.json") if os.access(folder.parent, os.R_OK) else None
-        # LABELS may be the whole dataset.
-        if labels.suffix.lower() in MANIFEST_SUFFIXES and labels.is_file():
-            source = labels if labels.suffix.lower() == ".json" else None
-        elif labels.is_dir() and not list_volumes(labels):
-            source = _first_entry(labels, "dataset.json") or source
-    elif os.path.lexists(names):
-        source = _first_entry(names, "plan.json", "dataset.json") if names.is_dir() else names
-    else:
+        if config.labels:
+            return Naming(declared_labels(None, config.labels, config.ignore_label), None, is_given=True)
+        return _of_dataset(labels)
+    if not os.path.lexists(names):
         raise missing_path(names, "--names")
-    if source is not None and (declared := _read_labels(source)) is not None:
-        return declared, source
-    if names is not None:
+    runs = named_runs(names)
+    source = runs[0].plan if runs else entry_named(names, "dataset.json") if names.is_dir() else names
+    if source is None or (declared := _read_labels(source)) is None:
         raise UserError(f"--names {names} declares no labels. Give a dataset.json, a plan.json or a run folder.")
-    return None, None
+    of_model = declared if runs else None
+    if config.labels:
+        return Naming(declared_labels(None, config.labels, config.ignore_label), None, True, of_model)
+    with suppress(UserError):  # `--names` is also the way round a dataset.json that cannot be read.
+        own = _of_dataset(labels)
+        if own.labels and number_differently(own.labels, declared):
+            return replace(own, of_model=declared)
+    return Naming(declared, source, True, of_model)
+
+
+def number_differently(first: LabelSet, second: LabelSet) -> bool:
+    """Whether a structure that both name has other values in one than in the other."""
+    ours, theirs = (
+        {structure_key(name): set(values) for name, values in each.structures.items()} for each in (first, second)
+    )
+    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
+
+
+def named_runs(names: Path | None) -> list[RunDir]:
+    """The run that `names` is or belongs to, or the folds of a cross-validation."""
+    if names is None or not (names.is_dir() or names.name == "plan.json"):
+        return []
+    run = RunDir(names if names.is_dir() else names.parent)
+    return [run] if run.plan.is_file() else [fold for fold in run.folds().values() if fold.plan.is_file()]
 
 
 def run_config(names: Path | None) -> Path | None:
-    """The `config.yaml` of the run that `names` belongs to, which says how that run's data was laid out."""
-    if names is None:
-        return None
-    folder = names if names.is_dir() else names.parent
-    is_run = (names.is_dir() or names.name == "plan.json") and (folder / "plan.json").is_file()
-    return folder / "config.yaml" if is_run and (folder / "config.yaml").is_file() else None
+    """The `config.yaml` of the run in `names`, which says how that run's data was laid out."""
+    return next((run.config for run in named_runs(names) if run.config.is_file()), None)
 
 
-def _first_entry(folder: Path, *names: str) -> Path | None:
-    entries = {name_key(entry.name): entry for entry in list_folder(folder)}
-    return next((entries[name] for name in names if name in entries), None)
+def _of_dataset(labels: Path) -> Naming:
+    folder = Path(os.path.abspath(labels if labels.is_dir() else labels.parent))  # noqa: PTH100 (keeps links)
+    source = entry_named(folder.parent, "dataset.json") if os.access(folder.parent, os.R_OK) else None
+    # LABELS may be the whole dataset.
+    if labels.suffix.lower() in MANIFEST_SUFFIXES and labels.is_file():
+        source = labels if labels.suffix.lower() == ".json" else None
+    elif labels.is_dir() and not list_volumes(labels):
+        source = entry_named(labels, "dataset.json") or source
+    declared = _read_labels(source) if source else None
+    return Naming(declared, source if declared else None, is_given=False)
 
 
 def _read_labels(path: Path) -> LabelSet | None:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.folders import pairing_key
 from medtrain.datasets.layouts.labelled import find_labelled
 from medtrain.datasets.locate import missing_path
 from medtrain.datasets.splits.split_file import read_splits
 from medtrain.datasets.subjects import with_inferred_subjects, with_subjects
 from medtrain.errors import UserError
+from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import EXTENSIONS, case_name, list_folder, list_volumes, name_key, skipped_images
 from medtrain.text import counted, some
 
@@ -62,7 +62,7 @@ def pair_cases(
             f"({some(names.values(), 3)}). Check the two paths, and give each prediction its label's name."
         )
     if unlabelled:
-        findings.warnings.append(f"Not scored, because {labels} has no label of that name: {some(unlabelled)}.")
+        findings.add(Code.NOT_SCORED, f"Not scored, because {labels} has no label of that name: {some(unlabelled)}.")
 
     if selection.split is not None:
         validated = _validation_cases(selection.split, selection.fold, names, findings)
@@ -70,7 +70,7 @@ def pair_cases(
     elif selection.only_predicted:
         names = {key: name for key, name in names.items() if key in masks}
     if missing := [name for key, name in names.items() if key not in masks]:
-        findings.faults.append(
+        findings.fault(
             f"{predictions} has no prediction for {counted(len(missing), 'case')}: {', '.join(missing)}. "
             "Predict them, or score a part of the labels with either --split FILE --fold N or --only-predicted."
         )
@@ -103,12 +103,13 @@ def _named_like_labels(masks: dict[str, Path], references: dict[str, Case]) -> d
 def _by_key(path: Path, role: str, findings: Findings) -> dict[str, Path]:
     if not os.path.lexists(path):
         raise missing_path(path, role)
-    findings.warnings += skipped_images(path) if path.is_dir() else []
+    for skipped in skipped_images(path) if path.is_dir() else []:
+        findings.add(Code.FILES_LEFT_OUT, skipped)
     files: dict[str, Path] = {}
     for file in list_volumes(path) if path.is_dir() else [path]:
         first = files.setdefault(name_key(case_name(file)), file)
         if first != file:
-            findings.faults.append(f"{first} and {file} are the same case. Remove or rename one.")
+            findings.fault(f"{first} and {file} are the same case. Remove or rename one.")
     if not files:
         subfolders = [entry.name for entry in list_folder(path) if entry.is_dir()]
         fix = f"Name the subfolder with the masks; it has {some(subfolders)}." if subfolders else "Check the path."
@@ -122,7 +123,7 @@ def _validation_cases(path: Path, fold: int, names: dict[str, str], findings: Fi
         raise UserError(f"--fold is {fold}, but {path} has {counted(len(splits), 'fold')}, counted from 0.")
     validated = set(splits[fold].val)
     if unknown := sorted(validated - set(names.values())):
-        findings.faults.append(
+        findings.fault(
             f"Fold {fold} of {path} validates on cases that have no label: {', '.join(unknown)}. "
             "Add their labels, or check that the split belongs to this dataset."
         )

@@ -15,12 +15,14 @@ from medtrain import console
 from medtrain.config.components import instantiate
 from medtrain.config.schema import Component, Config
 from medtrain.errors import UserError
-from medtrain.nn.network import arguments_from_plan
+from medtrain.findings import Code, stop, warn
+from medtrain.nn.freezing import matching
+from medtrain.nn.network import arguments_from_plan, build_network
 from medtrain.nn.unet import PlannedUNet
 from medtrain.planning.plan import Plan
 from medtrain.planning.source import matching_channels, matching_names, open_source
 from medtrain.runs.weights import read_weights
-from medtrain.text import some
+from medtrain.text import counted, some
 
 _LISTED_TENSORS = 20
 _MOST_BLOCKS = 16
@@ -44,7 +46,32 @@ Axes = dict[int, _Channels]
 """The axes of one tensor that run over the inputs or the outputs."""
 
 
-def start_from(network: nn.Module, config: Config, plan: Plan) -> None:
+def set_first_weights(network: nn.Module, config: Config, plan: Plan) -> None:
+    """For a run at step 0: load `trainer.init_from`, and refuse to freeze what nothing has trained."""
+    fates = _start_from(network, config, plan) if config.trainer.init_from else {}
+    weights = dict(network.named_parameters(remove_duplicate=False))
+    frozen = matching(
+        "trainer.freeze", config.trainer.freeze or (), weights | dict(network.named_buffers(remove_duplicate=False))
+    )
+    unloaded = [name for name in weights if name in frozen and fates.get(name) != "whole"]
+    if not unloaded:
+        return
+    # Weights that the network loads by itself come out the same when it is built again, and random ones do not.
+    with torch.random.fork_rng(devices=[]):
+        again = dict(
+            build_network(config.model, plan, torch.device("cpu"), False).named_parameters(remove_duplicate=False)
+        )
+    if untrained := [name for name in unloaded if is_lazy(again[name]) or not again[name].equal(weights[name].cpu())]:
+        cause = "trainer.init_from has no weights for all of them" if fates else "there is no trainer.init_from"
+        stop(
+            Code.FROZEN_UNTRAINED,
+            f"trainer.freeze would keep {some(untrained)} untrained, because {cause}.",
+            "Take them out of trainer.freeze, or start from weights that have them.",
+        )
+
+
+def _start_from(network: nn.Module, config: Config, plan: Plan) -> dict[str, str]:
+    """Returns the fate of each tensor."""
     path = Path(str(config.trainer.init_from))
     ours = network.state_dict()
     theirs = _without_wrapper(read_weights(path), ours)
@@ -72,15 +99,14 @@ def start_from(network: nn.Module, config: Config, plan: Plan) -> None:
             new = [name for index, name in enumerate(channels.names) if index not in channels.kept]
             console.say(f"{title} that keep their weights: {some(known) or 'none'}. New: {some(new) or 'none'}.")
     if source is None:
-        console.warn(
-            f"{path.name} comes with no plan, so its channels and labels are taken to be in this dataset's order. "
-            "Set data.spacing and data.intensities to what it was trained with."
+        warn(
+            Code.WEIGHTS_UNMATCHED,
+            f"{path.name} comes with no plan, so its channels and labels are taken to be in this dataset's order.",
+            "Set data.spacing and data.intensities as it was trained, and validate on cases that it has not seen.",
         )
     misfits = [name for name in ours | theirs if fates.get(name, "fresh") == "fresh" and not axes.get(name)]
     _list_misfits(ours, theirs, misfits)
-    frozen = [name for name, weight in network.named_parameters() if not weight.requires_grad]
-    if unlearned := [name for name in frozen if fates.get(name, "whole") != "whole"]:
-        console.warn(f"{some(unlearned)} did not load whole and is frozen, so it cannot learn. See trainer.freeze.")
+    return fates
 
 
 def _without_wrapper(theirs: dict[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -188,6 +214,7 @@ def _list_misfits(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.T
             line = f"not loaded: {name}: shape {tuple(theirs[name].shape)} there, {tuple(ours[name].shape)} here"
         else:
             line = f"not loaded: {name}: only {'here' if name in ours else 'there'}"
-        (console.warn if position < _LISTED_TENSORS else console.log.info)(line)
-    if len(names) > _LISTED_TENSORS:
-        console.warn(f"{len(names) - _LISTED_TENSORS} more were not loaded; logs/rank-0.log lists them.")
+        (console.say if position < _LISTED_TENSORS else console.log.info)(line)
+    if names:
+        message = f"The weights and the network differ in {counted(len(names), 'tensor')}, which logs/rank-0.log lists."
+        warn(Code.WEIGHTS_UNMATCHED, message)

@@ -14,6 +14,7 @@ from medtrain.config.settings import SETTINGS
 from medtrain.datasets.dataset import Dataset
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.findings import Code, warn
 from medtrain.handlers.checkpoint import newest_checkpoint
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.log import Log
@@ -121,7 +122,8 @@ def _refuse_changes(run: RunDir, stored: dict[str, Any], now: dict[str, Any]) ->
         ]
         raise UserError("\n".join(lines))
     if lines := differences(stored["versions"], now["versions"], "in the run", "now"):
-        console.warn("\n".join(["Library versions have changed, so the last bits of the result may differ:", *lines]))
+        cause = "Library versions have changed, so the last bits of the result may differ:"
+        warn(Code.RESUME_DOUBT, "\n".join([cause, *lines]))
 
 
 def _comparable(settings: dict[str, Any], stored: dict[str, Any], plan: Plan) -> dict[str, Any]:
@@ -160,7 +162,7 @@ class Resume:
         console.say(f"Resuming from step {self.checkpoint['step']}.")
         for name in self.checkpoint["handlers"][0]:
             if not hasattr(self.state.handlers.get(name), "load_state_dict"):
-                console.warn(f"The checkpoint holds state for handlers.{name}, and nothing here can load it.")
+                warn(Code.RESUME_DOUBT, f"The checkpoint holds state for handlers.{name}, and nothing here loads it.")
         self.state.restore_handlers(self.checkpoint, self.world)
 
     def _restore_again(self) -> None:

@@ -37,7 +37,7 @@ from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
 from medtrain.training.experiment import Experiment, open_dataset, open_dataset_together, set_up, using_cache
 from medtrain.training.factory import attach_handlers, build_trainer
-from medtrain.training.fine_tuning import start_from
+from medtrain.training.fine_tuning import set_first_weights
 from medtrain.training.gradients import Learner
 from medtrain.training.resume import deciding_settings, find_resume_point, identity
 from medtrain.training.sizing import require_room_for_batch
@@ -153,9 +153,9 @@ def open_run_on(dataset: Dataset, config: Config, world: World, new_plan: Plan |
         world.on_main(lambda: _write_description(run, experiment, resumed, record))
         stack.enter_context(run.logging_to_file(world.rank))
         _announce(config, experiment, trainer.train_state.learner, world)
-        if not resumed and config.trainer.init_from:
+        if not resumed:
             network = trainer.network
-            world.on_main(lambda: start_from(network, experiment.config, plan))
+            world.on_main(lambda: set_first_weights(network, experiment.config, plan))
             world.copy_from_main_([*network.parameters(), *network.buffers()])
         with world.watchdog.reporting():
             yield Engines(trainer, trainer.evaluator, run.path, results)

@@ -43,7 +43,7 @@ def test_every_format_in_gives_one_mask_and_every_format_out_one_score(tmp_path,
     # The run remembers its patterns, for a whole root as for one case's folder.
     expected = np.asarray(nib.load(medtrain.predict(run, root / "p0", tmp_path / "masks", **ON_A_CPU)["p0"]).dataobj)
     assert set(np.unique(expected)) == {0, 1, 2}
-    scores = ["--names", str(run), "--only-predicted", "--out", str(tmp_path / "scores")]
+    scores = ["--names", str(run), "--only-predicted", "--accept=all_leaked", "--out", str(tmp_path / "scores")]
     assert cli.run(["evaluate", str(tmp_path / "masks"), str(root), *scores]) == 0
     from_nifti = dice(tmp_path / "scores")
 

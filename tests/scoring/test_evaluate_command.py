@@ -1,15 +1,17 @@
 import argparse
 import json
+import resource
 
 import nibabel as nib
 import numpy as np
 import pytest
 
+import medtrain
 from medtrain.commands import evaluate as command
 from medtrain.errors import UserError
 from medtrain.imaging.labels import LabelSet
 from medtrain.planning.plan import Normalization, Plan
-from medtrain.scoring.table import read_cases
+from medtrain.scoring.table import COLUMNS, read_cases
 
 AFFINE = np.diag([0.5, 1.0, 4.0, 1.0])
 
@@ -152,6 +154,7 @@ def test_scans_given_as_predictions_are_refused(root):
     [
         {"summary.json": '{"format": 1, "status": "completed"}'},
         {"plan.json": "{}", "config.yaml": "seed: 0"},
+        {"cases.csv": ",".join(COLUMNS) + "\na,x,1,0,1,0,1,1,found,1,1,\n"},
         {"cases.csv": "image,label\na.nii,b.nii\n"},
     ],
 )
@@ -162,6 +165,29 @@ def test_a_run_folder_and_other_peoples_files_are_not_overwritten(root, files):
     with pytest.raises(UserError, match="a folder of its own"):
         evaluate(out="run")
     assert {path.name: path.read_text() for path in (root / "run").iterdir()} == files
+
+
+def test_a_column_that_was_added_to_the_scores_is_not_overwritten(root):
+    evaluate()
+    evaluate()
+    table = root / "scores/cases.csv"
+    table.write_text(edited := table.read_text().replace("\n", ",seen\n"))
+    with pytest.raises(UserError, match="would be overwritten"):
+        evaluate()
+    assert table.read_text() == edited
+
+
+def test_a_full_disk_leaves_the_earlier_evaluation_whole(root):
+    evaluate()
+    before = {path: path.read_bytes() for path in (root / "scores").iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[root / "scores/cases.csv"]) + 200, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write"):
+            medtrain.evaluate("data/labelsTr", "data/labelsTr", "scores")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in (root / "scores").iterdir()} == before
 
 
 @pytest.mark.parametrize(

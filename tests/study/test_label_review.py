@@ -1,8 +1,12 @@
+import csv
+
 import numpy as np
 from plans import label_set
 
+from medtrain.files import write_together
 from medtrain.scoring.metrics import score_case
-from medtrain.study.label_review import rank_labels
+from medtrain.study.folder import StudyDir
+from medtrain.study.label_review import rank_labels, review_table, withdraw_review
 
 TRUTH = np.repeat([0, 1, 2, 0], 50).reshape(-1, 1, 1)
 
@@ -26,3 +30,13 @@ def test_wrong_labels_come_before_a_case_that_is_merely_hard():
     assert {each.worst.case: each.contradiction for each in ranked}["hard"] < 0.01
     assert len(ranked) == len(pairs) - 1
     assert [each.worst.case for each in rank_labels(scores, {})[:3]] == ["swapped", "hard", "half erased"]
+
+
+def test_a_reviewers_column_outlasts_the_training_of_the_folds(tmp_path):
+    folder, scores = StudyDir(tmp_path), score_case("007", TRUTH, TRUTH, (1, 1, 1), label_set(1, 2), False)
+    folder.label_review.write_text("case;contradiction;dice;verdict\r\n'007;9,9;0,1;wrong side\r\n", "utf-8-sig")
+    withdraw_review(folder)
+    assert "9,9" not in folder.label_review.read_text()
+    write_together(review_table(folder, rank_labels(scores, {})))
+    [row] = csv.DictReader(folder.label_review.read_text().splitlines())
+    assert (row["case"], row["dice"], row["verdict"]) == ("'007", "1.000", "wrong side")

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 from jobs import assert_same_bits, weights
+from plans import plan_for
 
 import medtrain
+from medtrain.config.schema import Config, TrainerConfig
 from medtrain.inference.trained import open_runs
 from medtrain.planning.plan import Plan
+from medtrain.training.fine_tuning import set_first_weights
 
 UNET = ["model=unet", "model.channels=[4,8]", "model.strides=[2]", "model.num_res_units=1"]
 
@@ -44,7 +47,7 @@ def test_known_channels_and_labels_keep_their_weights_in_any_order(tmp_path, mod
     names = ["tumour", "Liver", *(f"new {number}" for number in range(labels - 2))]
     second = make_dataset(tmp_path / "b", ["FLAIR", "PET", "T1"], names, mm=0.8)
     # The body is frozen, or the step would move its batch norms' statistics.
-    frozen = [] if model else ["trainer.freeze=[encoder,decoder]"]
+    frozen = [] if model else ["trainer.freeze=[encoder,decoder]", "data.accept=[frozen_untrained]"]
     settings = ["optimizer.lr=0", "data.patch_size=[32,32,32]", *frozen]
     tuned = run(tmp_path / "tuned", second, f"trainer.init_from={source}", *settings)
 
@@ -65,6 +68,30 @@ def test_known_channels_and_labels_keep_their_weights_in_any_order(tmp_path, mod
 
     shutil.rmtree(source)
     assert run(tuned, second, *settings, "trainer.max_steps=2") == tuned
+
+
+class Pretrained(torch.nn.Sequential):
+    """Its first layer comes with weights of its own."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__(torch.nn.Conv3d(in_channels, 2, 1, bias=False), torch.nn.Conv3d(2, out_channels, 1))
+        torch.nn.init.constant_(self[0].weight, 0.5)
+
+
+def test_only_weights_that_were_loaded_may_be_frozen(tmp_path):
+    def start(freeze, init_from=None):
+        model = {"_target_": f"{__name__}.Pretrained"}
+        config = Config(model=model, trainer=TrainerConfig(freeze=[freeze], init_from=init_from))
+        set_first_weights(Pretrained(1, 3), config, plan_for())
+
+    start("0")
+    with pytest.raises(medtrain.UserError, match=r"keep 1\.weight, 1\.bias untrained"):
+        start("1")
+    for outputs in (3, 4):
+        torch.save(Pretrained(1, outputs).state_dict(), tmp_path / f"{outputs}.pt")
+    start("1", str(tmp_path / "3.pt"))
+    with pytest.raises(medtrain.UserError, match="frozen_untrained"):
+        start("1", str(tmp_path / "4.pt"))
 
 
 def test_a_strangers_run_cannot_choose_the_code_that_is_run(tmp_path):

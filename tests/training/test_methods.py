@@ -31,7 +31,7 @@ def test_all_methods_give_the_same_bits_on_two_ranks_and_across_a_resume(jobs, t
         *["trainer.exact=true", "trainer.max_steps=4", "checkpoint.every_steps=1", "checkpoint.keep=4"],
         *["trainer.ema=0.5", "trainer.freeze=[body]", "loss.class_weights={kidney: 3}", "data.fold=all"],
         *["optimizer.groups={slow: {match: ['head.bias'], lr_scale: 0.25}}", "objective._target_=own_parts.TwoTerms"],
-        *["data.ignore_label=9", *component("model", "own_parts.Net")],
+        *["data.ignore_label=9", "data.accept=[frozen_untrained]", *component("model", "own_parts.Net")],
     ]
     straight = train(*settings, name="straight")
     (jobs.folder / "resumed" / "checkpoints").mkdir(parents=True)
