@@ -105,7 +105,7 @@ def _renumbered(prediction: Volume, of_model: LabelSet | None, legend: Legend) -
     if spare and lacking:
         raise _unmatched(
             f"The model has {some(spare)}, and the references have {some(lacking)}.",
-            f"Match them, as in data.aliases.{lacking[0]}={spare[0]}, or name those to score with --names or data.labels.",
+            f"Match them, as in data.aliases.{lacking[0]}={spare[0]}, or choose with --names or data.labels.",
         )
     combinations = {
         value: frozenset(label for name, own in of_model.structures.items() if value in own for label in label_of[name])
