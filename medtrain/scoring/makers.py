@@ -63,6 +63,8 @@ def without_training_cases(
         own = [each.case.name for each in predicted if each.runs == runs]
         overlap.report(own, some(run.path for run in runs), left_out)
         seen |= overlap.cases.intersection(own)
+    if seen and Code.LEAKED_CASE in accepted_codes(config.accept):
+        return scores, {SEEN: len(seen)}
     if seen == cases.keys():
         findings.add(
             Code.ALL_LEAKED,
@@ -70,7 +72,6 @@ def without_training_cases(
             "Score other cases, or a cross-validation's own masks/."
             + "".join(f" {each.remedy}" for each in left_out if each.code is Code.NAMESAKE),
         )
-    if seen == cases.keys() or (seen and Code.LEAKED_CASE in accepted_codes(config.accept)):
         return scores, {SEEN: len(seen)}
     findings.extend(left_out)
     return [score for score in scores if score.case not in seen], {LEAKED: sorted(seen)} if seen else {}

@@ -91,6 +91,7 @@ def test_each_state_is_told_and_one_bad_folder_hides_no_other(tmp_path, command,
     make_run(runs / "cv/fold-0", status="completed", step=5000, dice={"mean": None})
     (runs / "cv/fold-1/logs").mkdir(parents=True)
     (make_run(runs / "damaged") / "summary.json").write_text("{")
+    make_run(runs / "refused", [])
     (runs / "model").mkdir()
     for name in ("plan.json", "config.yaml", "model.pt"):
         shutil.copy(STORED / name, runs / "model")
@@ -111,6 +112,7 @@ def test_each_state_is_told_and_one_bad_folder_hides_no_other(tmp_path, command,
         ["runs/damaged", "unreadable", "-", "-", "-"],
         ["runs/model", "weights only", "-", "-", "-"],
         ["runs/new", "starting", "-", "-", "-"],
+        ["runs/refused", "not started", "-", "-", "-"],
         ["runs/sweep/9", "completed", "70/70", "-", "0.876 on training cases"],
         ["runs/sweep/10", "failed", "3/5000", "-", "-"],
     ]

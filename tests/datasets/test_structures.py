@@ -65,7 +65,7 @@ def test_overlaps_become_regions_that_a_prediction_can_show_or_follow_an_order(t
     dataset = checked(root, **PATTERNS)
     labels, voxels = dataset.labels, reference(dataset)
     assert voxels[:, 0, 0].tolist() == [2, 1, 4, 3, 0]
-    assert [warning for warning in dataset.warnings if "overlap" in warning] == [dataset.warnings[1]]
+    assert sum("overlap" in str(finding) for finding in dataset.findings) == 1
     assert dataset.stats["a"].label_voxels == dict.fromkeys(range(5), 42)
     for name, values in labels.structures.items():
         np.testing.assert_array_equal(np.isin(voxels, values), masks[name] > 0)

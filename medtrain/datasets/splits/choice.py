@@ -55,10 +55,11 @@ def choose_splits(
     split, title = honest[config.split_index], f"Fold {config.fold} of {origin}"
     if unused := sorted(set(cases) - names_in([split])):
         findings.add(Code.SPLIT_NOTE, f"{title} leaves out {some(unused)}.")
+    is_under_way = history.has_begun or (splits is history.stored_splits and not inherited.cases)
     if split.is_test:
         inherited.report(split.left_out + split.val, _SOURCE, findings)
         _report_leaks(split, title, inherited, list(groups.values()), findings)
-    elif config.fold == "all" or len(subjects) == 1 or history.has_begun:
+    elif config.fold == "all" or len(subjects) == 1 or is_under_way:
         findings.add(
             Code.NO_TEST,
             "THE SCORE IS NO TEST: the network trains on every validation case, or on its subject.",
