@@ -10,7 +10,7 @@ from medtrain.config.overrides import key_of
 from medtrain.config.schema import DataConfig
 from medtrain.errors import UserError, suggest
 
-_REMEMBERED = ("images", "masks", "series", "aliases", "mask_order", "undrawn", "resample", "affine")
+_REMEMBERED = ("images", "masks", "series", "aliases", "codes", "mask_order", "undrawn", "resample", "affine")
 """Not the labels, which a run's plan has in full."""
 DESCRIBING = (*_REMEMBERED, "labels", "ignore_label", "accept")
 

@@ -96,6 +96,9 @@ class DataConfig:
     aliases: dict[str, Any] | None = setting(
         None, "For each label, the other names that it is drawn under, as shell patterns."
     )
+    codes: dict[str, Any] | None = setting(
+        None, "For each label, its code and RT ROI type in DICOM results. Unset: by its name.", free=True
+    )
     mask_order: list[str] | None = setting(
         None, "Labels whose masks overlap; a later one covers an earlier one. Unset: they become regions."
     )

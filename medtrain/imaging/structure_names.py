@@ -6,16 +6,23 @@ from fnmatch import fnmatchcase
 
 from medtrain.imaging.filenames import name_key
 
+LONGEST_NAME = 64
+"""Of a structure in DICOM."""
 _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
+
+
+def structure_words(name: str) -> tuple[list[str], list[str]]:
+    """The words of a name, and apart from them the sides that it gives, as "left" or "right"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    # The plus of a margin (PTV+5) and the point of a dose (PTV 5.4) change the meaning.
+    words = [word for word in re.split(r"[\s_()\[\],/\\-]|(?<!\d)\.|\.(?!\d)", name_key(spaced)) if word]
+    return [word for word in words if word not in _SIDES], [_SIDES[word] for word in words if word in _SIDES]
 
 
 def structure_key(name: str) -> str:
     """What `Parotid_L`, `lt parotid` and `LeftParotid` have in common."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    # The plus of a margin (PTV+5) and the point of a dose (PTV 5.4) change the meaning.
-    words = [word for word in re.split(r"[\s_()\[\],/-]|(?<!\d)\.|\.(?!\d)", name_key(spaced)) if word]
-    sides = [_SIDES[word] for word in words if word in _SIDES]
-    return "".join([word for word in words if word not in _SIDES] + sides)
+    words, sides = structure_words(name)
+    return "".join(words + sides)
 
 
 def labels_named(name: str, labels: Iterable[str], aliases: Mapping[str, Sequence[str]]) -> list[str]:
@@ -25,6 +32,10 @@ def labels_named(name: str, labels: Iterable[str], aliases: Mapping[str, Sequenc
         return [name]
     if alike := [label for label in labels if structure_key(label) == key]:
         return alike[:1]
+    # DICOM has cut the name off, perhaps before a letter of several bytes.
+    longer = [label for label in labels if label.startswith(name)]
+    if len(longer) == 1 and len(name.encode(errors="replace")) >= LONGEST_NAME - 4 and len(name) <= LONGEST_NAME:
+        return longer
     return [
         label
         for label in labels

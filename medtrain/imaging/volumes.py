@@ -14,7 +14,7 @@ from medtrain.errors import UserError
 from medtrain.files import atomic_write
 from medtrain.findings import Code, Finding
 from medtrain.imaging.archives import archive_of
-from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
+from medtrain.imaging.formats.base import Codes, ReadOptions, VolumeFormat
 from medtrain.imaging.formats.nifti import Nifti
 from medtrain.imaging.formats.registry import open_volume, result_format
 from medtrain.imaging.formats.streams import matching_planes
@@ -113,14 +113,16 @@ def write_volume(path: Path, voxels: np.ndarray, grid: Grid) -> None:
         Nifti.write(stream, voxels, grid)
 
 
-def write_mask(path: Path, mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str) -> None:
+def write_mask(
+    path: Path, mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str, codes: Codes = None
+) -> None:
     """Write a mask in RAS order so that it overlays the grid's source, in one of `RESULT_EXTENSIONS`."""
     if mask.shape != grid.shape:
         raise ValueError(f"An array of shape {mask.shape} does not fit a grid of shape {grid.shape}.")
     writer = result_format(format_name)
     writer.require_writable(grid)
     with _writing(path) as stream:
-        writer.write_mask(stream, mask, grid, labels)
+        writer.write_mask(stream, mask, grid, labels, codes)
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 import colorsys
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from medtrain.text import by
 
 ALGORITHM = "medtrain"
 """What results name as their maker."""
+Codes = Mapping[str, Any] | None
+"""`data.codes`, for the formats that give a structure a code."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class ResultFormat(ABC):
 
     @staticmethod
     @abstractmethod
-    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, codes: Codes = None) -> None:
         """`mask` is in RAS order on the grid, and is written so that it overlays the grid's source."""
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from medtrain.errors import UserError
 from medtrain.findings import Code
 from medtrain.imaging.filenames import pair_files
-from medtrain.imaging.formats.base import ReadOptions, ResultFormat, VolumeFormat, spans_space
+from medtrain.imaging.formats.base import Codes, ReadOptions, ResultFormat, VolumeFormat, spans_space
 from medtrain.imaging.formats.streams import packing, read_array, unpacked, write_array
 from medtrain.imaging.grid import Geometry, Grid
 from medtrain.imaging.labels import LabelSet
@@ -60,7 +60,7 @@ class Nifti(VolumeFormat, ResultFormat):
         return read_array(self._files[-1], start, (*self.geometry.shape, self.channels), self._dtype)
 
     @staticmethod
-    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, codes: Codes = None) -> None:
         Nifti.write(stream, mask, grid)
 
     @staticmethod

@@ -4,13 +4,14 @@ A format's library is imported only when a file of that format is met.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from medtrain.errors import UserError
 from medtrain.imaging.archives import archive_of, is_archive
 from medtrain.imaging.filenames import is_dicom, pair_files, volume_kind
-from medtrain.imaging.formats.base import ReadOptions, ResultFormat, StructureFormat, VolumeFormat
+from medtrain.imaging.formats.base import Codes, ReadOptions, ResultFormat, StructureFormat, VolumeFormat
 from medtrain.imaging.formats.metaimage import MetaImage
 from medtrain.imaging.formats.mgh import Mgh
 from medtrain.imaging.formats.nifti import Nifti
@@ -58,6 +59,14 @@ def result_format(name: str) -> type[ResultFormat]:
     from medtrain.imaging.formats.dicom.seg import Seg
 
     return Seg if name == "seg" else RtStruct
+
+
+def require_codes(name: str, labels: Iterable[str], codes: Codes) -> None:
+    """Refuse a mistake in `data.codes` before the time for a prediction is spent."""
+    if codes and RESULT_EXTENSIONS[name] == ".dcm":
+        from medtrain.imaging.formats.dicom.codes import meanings
+
+        meanings(labels, codes)
 
 
 def holds_result(path: Path, name: str) -> bool:

@@ -9,7 +9,7 @@ import nrrd
 import numpy as np
 from nibabel.affines import from_matvec
 
-from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, ResultFormat, Segment, StructureFormat, colour
+from medtrain.imaging.formats.base import ALGORITHM, Codes, ReadOptions, ResultFormat, Segment, StructureFormat, colour
 from medtrain.imaging.formats.nrrd import Nrrd, Unit, read_fields
 from medtrain.imaging.formats.streams import packing, write_array
 from medtrain.imaging.grid import LPS_TO_RAS, Geometry, Grid
@@ -74,7 +74,7 @@ class SlicerSegmentation(StructureFormat, ResultFormat):
         return self._file.read_stored()
 
     @staticmethod
-    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, codes: Codes = None) -> None:
         """The mask in its own values; or, as regions overlap, a layer for each."""
         voxels = grid.to_stored(mask)
         unit = grid.stored.native if isinstance(grid.stored.native, Unit) and grid.has_unusual_unit else None

@@ -1,11 +1,13 @@
 """What a SEG and an RTSTRUCT share: each belongs to a series of images, when it is read and when it is written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import IO, Any, cast
 
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
+from pydicom.multival import MultiValue
 
 from medtrain import __version__
 from medtrain.errors import UserError
@@ -16,6 +18,7 @@ from medtrain.imaging.formats.dicom.headers import Header
 from medtrain.imaging.formats.dicom.series import Slice
 from medtrain.imaging.formats.dicom.skipped import fill_skipped
 from medtrain.imaging.grid import Grid
+from medtrain.imaging.structure_names import LONGEST_NAME
 from medtrain.text import counted, some
 
 # An archive files a result with its patient and study by these. The first must be present, if only empty.
@@ -24,7 +27,6 @@ _ALWAYS_COPIED = (
     *("StudyID", "AccessionNumber", "ReferringPhysicianName", "FrameOfReferenceUID", "PositionReferenceIndicator"),
 )
 _COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription", "PatientAge", "PatientSize", "PatientWeight")
-_LONGEST_NAME = 64
 
 
 class DerivedObject(StructureFormat, ResultFormat):
@@ -96,9 +98,34 @@ def slice_reference(piece: Slice) -> Dataset:
     return reference
 
 
-def structure_name(name: str) -> str:
-    """A label's name as DICOM can hold it, where a backslash separates values."""
-    return " ".join(name.replace("\\", "/").split()).encode()[:_LONGEST_NAME].decode(errors="ignore")
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """For each label, a name of its own that DICOM can hold. Where they differ, the description has the label."""
+    short: dict[str, str] = {}
+    for number, name in enumerate(names, start=1):
+        fitting = _fitting(name)
+        short[name] = f"{_fitting(name, 56)}~{number}" if fitting in short.values() else fitting
+    return short
+
+
+def full_name(name: object, description: object) -> str:
+    """The name of a structure in a file, or its description if the name was shortened from that."""
+    text = _text("\\".join(map(str, name)) if isinstance(name, MultiValue) else name)
+    whole = _text(description)
+    is_shortened = text == _fitting(whole) or text.rpartition("~")[0] == _fitting(whole, 56)
+    return whole if whole and is_shortened else text
+
+
+def _text(value: object) -> str:
+    """Some programs write UTF-8 and declare no character set, so that pydicom takes it for Latin-1."""
+    text = str(value or "")
+    with suppress(UnicodeError):
+        text = text.encode("latin-1").decode()
+    return text.strip()
+
+
+def _fitting(name: str, most_bytes: int = LONGEST_NAME) -> str:
+    """A backslash separates values. Many programs count a name's bytes and not its letters."""
+    return " ".join(name.replace("\\", "/").split()).encode()[:most_bytes].decode(errors="ignore").strip()
 
 
 def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:

@@ -4,30 +4,22 @@ from typing import IO
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
-from pydicom import Dataset, uid
+from pydicom import Dataset
 from pydicom.dataelem import RawDataElement
 
-from medtrain import heartbeat
-from medtrain.imaging.formats.base import ReadOptions, Segment, colour
+from medtrain.imaging.formats.base import Codes, ReadOptions, Segment
 from medtrain.imaging.formats.dicom.derived import (
     DerivedObject,
-    item,
-    new_object,
-    save,
-    slice_reference,
-    source_slices,
-    structure_name,
+    full_name,
 )
-from medtrain.imaging.formats.dicom.files import parsing, read_dataset
-from medtrain.imaging.formats.dicom.gaps import AcquiredSlices, on_acquired_slices
+from medtrain.imaging.formats.dicom.files import lenient, parsing, read_dataset
+from medtrain.imaging.formats.dicom.gaps import AcquiredSlices
 from medtrain.imaging.formats.dicom.headers import Header, referenced_series
-from medtrain.imaging.formats.dicom.polygons import fill, outline
-from medtrain.imaging.formats.dicom.series import Slice
+from medtrain.imaging.formats.dicom.polygons import fill
 from medtrain.imaging.grid import LPS_TO_RAS, Grid
 from medtrain.imaging.labels import LabelSet
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
-_DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
 _MOST_DRIFT = 0.2
 """How far a contour may lie from its slice, in slices."""
 _MOST_ROUNDING = 0.25
@@ -64,7 +56,7 @@ class RtStruct(DerivedObject):
         number = int(roi.ROINumber)
         if is_generated := roi.get("ROIGenerationAlgorithm") == "AUTOMATIC":
             self.generated.add(number)
-        name = str(roi.get("ROIName") or "").strip() or f"ROI_{number}"
+        name = full_name(roi.get("ROIName"), roi.get("ROIDescription")) or f"ROI_{number}"
         self.segments.append(Segment(number, name, is_automatic=is_generated and not is_approved))
         self._space_of[number] = roi.get("ReferencedFrameOfReferenceUID") or self.header.frame_of_reference
 
@@ -160,42 +152,13 @@ class RtStruct(DerivedObject):
         return mask, affine
 
     @staticmethod
-    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
-        """A hole is a contour within another, as planning systems write it."""
-        slices, stored = source_slices(grid), on_acquired_slices(mask, grid)
-        dataset = new_object(uid.RTStructureSetStorage, "RTSTRUCT", grid)
-        series = item(SeriesInstanceUID=grid.stored.series, ContourImageSequence=list(map(slice_reference, slices)))
-        study = item(
-            ReferencedSOPClassUID=_DETACHED_STUDY,
-            ReferencedSOPInstanceUID=dataset.StudyInstanceUID,
-            RTReferencedSeriesSequence=[series],
-        )
-        dataset.ReferencedFrameOfReferenceSequence = [
-            item(FrameOfReferenceUID=dataset.FrameOfReferenceUID, RTReferencedStudySequence=[study])
-        ]
-        dataset.StructureSetLabel, dataset.ApprovalStatus, dataset.OperatorsName = "AUTOMATIC", "UNAPPROVED", None
-        dataset.StructureSetDate, dataset.StructureSetTime = dataset.SeriesDate, dataset.SeriesTime
-        dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence = [], [], []
-        for number, (name, values) in enumerate(labels.structures.items(), start=1):
-            dataset.StructureSetROISequence.append(
-                item(
-                    ROINumber=number,
-                    ROIName=structure_name(name),
-                    ReferencedFrameOfReferenceUID=dataset.FrameOfReferenceUID,
-                    ROIGenerationAlgorithm="AUTOMATIC",
-                )
-            )
-            roi = item(ReferencedROINumber=number, ROIDisplayColor=[round(255 * part) for part in colour(number - 1)])
-            if contours := _contour_items(np.isin(stored, values), slices):
-                roi.ContourSequence = contours
-            dataset.ROIContourSequence.append(roi)
-            dataset.RTROIObservationsSequence.append(
-                item(
-                    ObservationNumber=number, ReferencedROINumber=number, RTROIInterpretedType=None, ROIInterpreter=None
-                )
-            )
-        # The explicit syntax has only 64 KiB for a contour's points.
-        save(stream, dataset, uid.ImplicitVRLittleEndian)
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, codes: Codes = None) -> None:
+        # The dictionary of codes is slow to import, and reading does not need it.
+        from medtrain.imaging.formats.dicom.codes import meanings
+        from medtrain.imaging.formats.dicom.rtstruct_writer import write_rtstruct
+
+        with lenient:
+            write_rtstruct(stream, mask, grid, labels, meanings(labels.structures, codes))
 
 
 def _normal(contours: list[np.ndarray]) -> np.ndarray:
@@ -235,22 +198,3 @@ def _filled(indices: list[np.ndarray], axis: int, shape: tuple[int, ...]) -> np.
         if 0 <= level < len(planes):
             planes[level] = fill(polygons, planes.shape[1:])
     return mask
-
-
-def _contour_items(mask: np.ndarray, slices: list[Slice]) -> list[Dataset]:
-    items = []
-    for level in np.flatnonzero(mask.any(axis=(0, 1))):
-        plane = slices[level].plane
-        to_patient = LPS_TO_RAS @ plane.affine(plane.normal)
-        for polygon in outline(mask[..., level]):
-            points = apply_affine(to_patient, np.pad(polygon, ((0, 0), (0, 1))))
-            items.append(
-                item(
-                    ContourImageSequence=[slice_reference(slices[level])],
-                    ContourGeometricType="CLOSED_PLANAR",
-                    NumberOfContourPoints=len(points),
-                    ContourData=[f"{coordinate:.9g}" for coordinate in points.round(5).ravel()],
-                )
-            )
-        heartbeat.beat()
-    return items

@@ -6,29 +6,17 @@ from typing import IO
 
 import numpy as np
 from nibabel.affines import apply_affine
-from pydicom import Dataset, uid
-from pydicom.pixels import pack_bits
-from pydicom.tag import Tag
-from pydicom.valuerep import format_number_as_ds
 
-from medtrain import heartbeat
 from medtrain.findings import Code
-from medtrain.imaging.formats.base import ALGORITHM, ReadOptions, Segment
+from medtrain.imaging.formats.base import Codes, ReadOptions, Segment
 from medtrain.imaging.formats.dicom.derived import (
     DerivedObject,
-    instance_reference,
-    item,
-    new_object,
-    save,
-    slice_reference,
-    source_slices,
-    structure_name,
+    full_name,
 )
-from medtrain.imaging.formats.dicom.files import parsing, read_dataset
-from medtrain.imaging.formats.dicom.gaps import THICKEST_SLICE, AcquiredSlices, on_acquired_slices, position_tolerance
+from medtrain.imaging.formats.dicom.files import lenient, parsing, read_dataset
+from medtrain.imaging.formats.dicom.gaps import THICKEST_SLICE, AcquiredSlices, position_tolerance
 from medtrain.imaging.formats.dicom.headers import Header, frame_fields
 from medtrain.imaging.formats.dicom.pixels import Pixels
-from medtrain.imaging.formats.dicom.series import Slice
 from medtrain.imaging.grid import Geometry, Grid
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.placement import paste, voxel_mapping
@@ -59,7 +47,8 @@ class Seg(DerivedObject):
                 groups = [frame_fields(dataset, frame, "SegmentIdentificationSequence") for frame in frames]
                 self._segment_of_frame = [int(group.ReferencedSegmentNumber) for group in groups]
             for entry in dataset.SegmentSequence:
-                number, name = int(entry.SegmentNumber), str(entry.get("SegmentLabel") or "").strip()
+                number = int(entry.SegmentNumber)
+                name = full_name(entry.get("SegmentLabel"), entry.get("SegmentDescription"))
                 if number not in background:
                     is_automatic = entry.get("SegmentAlgorithmType") == "AUTOMATIC"
                     self.segments.append(Segment(number, name or f"label_{number}", number, bool(name), is_automatic))
@@ -168,116 +157,10 @@ class Seg(DerivedObject):
         return levels, planes[lowest].affine(step)
 
     @staticmethod
-    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet) -> None:
-        """A binary segmentation, with a frame for each structure and slice where it occurs."""
-        slices, stored = source_slices(grid), on_acquired_slices(mask, grid).T
-        values_in = [set(np.unique(plane).tolist()) for plane in stored]
-        regions = list(labels.structures.values())
-        # The standard asks for at least one frame.
-        frames = [
-            (number, level)
-            for number, values in enumerate(regions, start=1)
-            for level, present in enumerate(values_in)
-            if present.intersection(values)
-        ] or [(1, 0)]
-        dataset = _described(grid, labels)
-        dataset.NumberOfFrames = len(frames)
-        dataset.PerFrameFunctionalGroupsSequence = [_frame(number, level, slices[level]) for number, level in frames]
-        packed = bytearray()
-        for start in range(0, len(frames), 16):  # Sixteen frames always end on a whole word.
-            bits = [np.isin(stored[level], regions[number - 1]) for number, level in frames[start : start + 16]]
-            packed += pack_bits(np.ravel(bits).astype(np.uint8))
-            heartbeat.beat()
-        dataset.add_new("PixelData", "OB", bytes(packed))
-        save(stream, dataset, uid.ExplicitVRLittleEndian)
+    def write_mask(stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, codes: Codes = None) -> None:
+        # The dictionary of codes is slow to import, and reading does not need it.
+        from medtrain.imaging.formats.dicom.codes import meanings
+        from medtrain.imaging.formats.dicom.seg_writer import write_seg
 
-
-def _described(grid: Grid, labels: LabelSet) -> Dataset:
-    """Everything but the frames."""
-    slices = source_slices(grid)
-    first, organization = slices[0], uid.generate_uid(prefix=None)
-    gap = format_number_as_ds(
-        float(np.subtract(slices[-1].plane.position, first.plane.position) @ first.plane.normal) / (len(slices) - 1)
-    )
-    instances = [
-        instance_reference(header) for header in {piece.header.path: piece.header for piece in slices}.values()
-    ]
-    dimensions = {
-        "ReferencedSegmentNumber": "SegmentIdentificationSequence",
-        "ImagePositionPatient": "PlanePositionSequence",
-    }
-    dataset = new_object(uid.SegmentationStorage, "SEG", grid)
-    dataset.update(
-        item(
-            ImageType=["DERIVED", "PRIMARY"],
-            ContentDate=dataset.SeriesDate,
-            ContentTime=dataset.SeriesTime,
-            ContentLabel="AUTOMATIC",
-            ContentDescription=dataset.SeriesDescription,
-            ContentCreatorName=None,
-            SegmentationType="BINARY",
-            SegmentsOverlap="UNDEFINED" if labels.has_regions else "NO",
-            SegmentSequence=[_segment(number, name) for number, name in enumerate(labels.structures, start=1)],
-            ReferencedSeriesSequence=[item(SeriesInstanceUID=grid.stored.series, ReferencedInstanceSequence=instances)],
-            Columns=first.header.size[0],
-            Rows=first.header.size[1],
-            SamplesPerPixel=1,
-            PhotometricInterpretation="MONOCHROME2",
-            PixelRepresentation=0,
-            BitsAllocated=1,
-            BitsStored=1,
-            HighBit=0,
-            LossyImageCompression="00",
-            DimensionOrganizationSequence=[item(DimensionOrganizationUID=organization)],
-            DimensionIndexSequence=[
-                item(
-                    DimensionOrganizationUID=organization,
-                    DimensionIndexPointer=Tag(index),
-                    FunctionalGroupPointer=Tag(group),
-                )
-                for index, group in dimensions.items()
-            ],
-            SharedFunctionalGroupsSequence=[
-                item(
-                    PlaneOrientationSequence=[item(ImageOrientationPatient=_decimals(first.plane.orientation))],
-                    PixelMeasuresSequence=[
-                        item(PixelSpacing=_decimals(first.plane.spacing), SliceThickness=gap, SpacingBetweenSlices=gap)
-                    ],
-                )
-            ],
-        )
-    )
-    return dataset
-
-
-def _segment(number: int, name: str) -> Dataset:
-    # A label's name does not tell its code in SNOMED, so each gets the most general one.
-    return item(
-        SegmentNumber=number,
-        SegmentLabel=structure_name(name),
-        SegmentAlgorithmType="AUTOMATIC",
-        SegmentAlgorithmName=ALGORITHM,
-        SegmentedPropertyCategoryCodeSequence=_code("85756007", "SCT", "Tissue"),
-        SegmentedPropertyTypeCodeSequence=_code("85756007", "SCT", "Tissue"),
-    )
-
-
-def _frame(number: int, level: int, source: Slice) -> Dataset:
-    reference = slice_reference(source)
-    reference.SpatialLocationsPreserved = "YES"
-    reference.PurposeOfReferenceCodeSequence = _code("121322", "DCM", "Source image for image processing operation")
-    derivation = item(SourceImageSequence=[reference], DerivationCodeSequence=_code("113076", "DCM", "Segmentation"))
-    return item(
-        DerivationImageSequence=[derivation],
-        FrameContentSequence=[item(DimensionIndexValues=[number, level + 1])],
-        PlanePositionSequence=[item(ImagePositionPatient=_decimals(source.plane.position))],
-        SegmentIdentificationSequence=[item(ReferencedSegmentNumber=number)],
-    )
-
-
-def _code(value: str, scheme: str, meaning: str) -> list[Dataset]:
-    return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
-
-
-def _decimals(numbers: tuple[float, ...]) -> list[str]:
-    return [format_number_as_ds(number) for number in numbers]
+        with lenient:
+            write_seg(stream, mask, grid, labels, meanings(labels.structures, codes))
