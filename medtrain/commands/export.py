@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--fold", type=int, metavar="N", help="one fold of a cross-validation (default: the ensemble)")
     parser.add_argument("--weights", choices=("final", "best"), default="final", help="(default: %(default)s)")
+    parser.add_argument(
+        "--accept", action="append", default=[], metavar="CODE", help="go on despite this finding; may be repeated"
+    )
     parser.add_argument("--trust-code", action="store_true", help="let the run's config import and call anything")
 
 

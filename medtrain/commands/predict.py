@@ -40,8 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mirror", action="store_true", help="average over the axes mirrored in training; up to 8× slower"
     )
     parser.add_argument("--largest-component", action="store_true", help="keep only each structure's largest part")
+    parser.add_argument("--keep-parts", action="store_true", help="remove no stray part of an organ")
     parser.add_argument("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz")
-    parser.add_argument("--skip-existing", action="store_true", help="leave cases that are finished as they are")
+    parser.add_argument("--skip-existing", action="store_true", help="leave the cases that this model has finished")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="also replace edited files, and those of another model, scan or maker"
+    )
+    parser.add_argument(
+        "--accept", action="append", default=[], metavar="CODE", help="go on despite this finding; may be repeated"
+    )
     parser.add_argument("--trust-code", action="store_true", help="let the run's config import and call anything")
     parser.add_argument("--overlap", type=float, metavar="SHARE", help="of neighbouring windows (default: the run's)")
     parser.add_argument("--window-batch", type=int, metavar="N", help="windows per network call (default: the run's)")

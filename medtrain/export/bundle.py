@@ -43,7 +43,8 @@ def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
     modules = {runner.__name__, *own.medtrain_modules}
     definition = with_shipped_classes(definition, modules)
     shipment = ship(modules, own.medtrain_names)
-    packages = _packages_of(shipment.libraries | own.libraries | _optional_libraries(whole))
+    # It reads the tables in a folder that an earlier command has written to.
+    packages = _packages_of({"bs4"} | shipment.libraries | own.libraries | _optional_libraries(whole))
     readme = (resources.files("medtrain.export") / "bundle_readme.md").read_text(encoding="utf-8")
     files = {
         "configs/inference.json": recipe.json_bytes(_inference_config(runs[0], definition)),
@@ -85,8 +86,10 @@ def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, 
         "device": "$'cuda' if torch.cuda.is_available() else 'cpu'",
         "affine": run.config.data.affine,
         "max_voxels": ReadOptions.max_voxels,
+        "keep_parts": False,
+        "overwrite": False,
+        "accept": [],
         "network_def": definition,
-        "dataset": {"_target_": f"{module}.find_cases", "source": "@dataset_dir", "preprocessing": preprocessing},
         "inferer": {
             "_target_": f"{module}.load_segmenters",
             "network": "@network_def",
@@ -96,12 +99,16 @@ def _inference_config(run: TrainedRun, definition: dict[str, Any]) -> dict[str, 
         },
         "evaluator": {
             "_target_": f"{module}.CaseRunner",
-            "cases": "@dataset",
+            "source": "@dataset_dir",
+            "network": "@network_def",
             "segmenters": "@inferer",
             "output_dir": "@output_dir",
             "affine": "@affine",
             "resample": run.config.data.resample,
             "max_voxels": "@max_voxels",
+            "keep_parts": "@keep_parts",
+            "overwrite": "@overwrite",
+            "accept": "@accept",
         },
         "run": ["$@evaluator.run()"],
     }

@@ -8,7 +8,10 @@ from medtrain.errors import UserError
 from medtrain.export.bundle import bundle_files
 from medtrain.export.onnx_model import onnx_files
 from medtrain.files import atomic_folder, atomic_write, require_vacant, writing_out
-from medtrain.inference.trained import missing_folds, open_runs
+from medtrain.findings import Finding, show, write_findings
+from medtrain.inference.options import as_codes
+from medtrain.inference.scan_prediction import ACCEPT_BY
+from medtrain.inference.trained import model_findings, open_runs
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.text import counted, some
@@ -17,21 +20,33 @@ _FILES_OF = {"bundle": bundle_files, "onnx": onnx_files}
 
 
 def export(
-    run: Path, out: Path, format: str, *, fold: int | None = None, weights: str = "final", trust_code: bool = False
+    run: Path,
+    out: Path,
+    format: str,
+    *,
+    fold: int | None = None,
+    weights: str = "final",
+    trust_code: bool = False,
+    accept: str | Sequence[str] = (),
 ) -> None:
     """The options are those of `medtrain export`."""
     with writing_out(out):
         require_vacant(out)
-    runs = open_runs(run if fold is None else _fold_folder(run, fold), weights, trust_code)
+    source = run if fold is None else _fold_folder(run, fold)
+    runs = open_runs(source, weights, trust_code)
     _require_one_grid(run, [each.plan for each in runs])
-    if fold is None and (warning := missing_folds(run)):
-        console.warn(warning)
+    findings = model_findings([source], runs, mirror=False, accept=as_codes(accept))
+    findings.raise_refusals(accept_by=ACCEPT_BY)
+    show(findings)
     files = _FILES_OF[format](runs)
     with writing_out(out), atomic_folder(out) as folder:
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / name) as stream:
                 stream.write(content)
+        # An export is passed on, and should not show where its run lay.
+        if accepted := [Finding(each.code, each.code.meaning, accepted=True) for each in findings]:
+            write_findings(folder, accepted)
     console.say(f"Exported {counted(len(runs), 'network')} to {out}.")
 
 

@@ -40,8 +40,8 @@ STEPS = (
     "Average the windows' logits, weighted by a Gaussian at the window's centre whose deviation is "
     "gaussian_sigma * patch. Then apply the activation.",
     "Average the probabilities of all members, and resize them back in the same way.",
-    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
-    "channel, paint its output_values entry where the probability is above 0.5. Then paint each of the labels' "
+    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, for each "
+    "channel in painting_order, paint its output_values entry where it is above 0.5. Then paint each of the labels' "
     "overlaps, if any, where just the structures that have that value are above 0.5.",
     "Put the mask back into the uncropped scan, which is 0 elsewhere.",
     "postprocessing: for each rule's value (null: all values together), remove 26-connected parts under smallest_ml, "
@@ -70,9 +70,10 @@ NNUNET_STEPS = (
     "gaussian_sigma * patch.",
     "Average the logits of all members, and resize them back linearly, with the same rule for nearest slices. Then "
     "apply the activation.",
-    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, channel by "
-    "channel, paint its output_values entry where the probability is above 0.5.",
+    "softmax: each voxel gets the output_values entry of its likeliest channel. sigmoid: start from 0 and, for each "
+    "channel in painting_order, paint its output_values entry where it is above 0.5.",
     "Put the mask back into the uncropped scan, which is 0 elsewhere, and turn the axes back.",
+    "For each set of label values in nnunet.keeps_largest, set all but its largest 26-connected parts to 0.",
 )
 
 
@@ -106,6 +107,7 @@ def describe(runs: Sequence[TrainedRun], networks: Sequence[torch.nn.Module]) ->
         "activation": plan.activation,
         "output_channels": plan.out_channels,
         "output_values": plan.labels.values if plan.activation == "softmax" else plan.labels.painted,
+        "painting_order": plan.labels.painting_order(),
         "mask_dtype": plan.labels.mask_dtype.name,
         "structures": plan.labels.to_json()["structures"],
     }

@@ -12,14 +12,19 @@ from typing import Any
 
 import torch
 
-from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts import find_inputs
 from medtrain.errors import MedtrainError
 from medtrain.files import is_sound_archive
+from medtrain.findings import Findings
+from medtrain.imaging.formats.provenance import ModelRecord
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.calibration import Calibration
-from medtrain.inference.case_prediction import CasePredictor, Outputs, raise_failures, rows_for_review
-from medtrain.inference.review import ReviewTable
+from medtrain.inference.case_prediction import CasePredictor, raise_failures
+from medtrain.inference.options import as_codes
+from medtrain.inference.output.folder import Outputs
+from medtrain.inference.output.placing import require_apart_from_scans, with_earlier_names
+from medtrain.inference.output.review import ReviewTable
+from medtrain.inference.scan_prediction import Choices, ScanPredictor, model_hash
 from medtrain.inference.segmenter import Segmenter
 from medtrain.nn.kernels.cpu import use_cpu_kernels
 from medtrain.nn.kernels.gpu import use_gpu_kernels
@@ -27,15 +32,6 @@ from medtrain.nn.layout import make_channels_last
 from medtrain.nn.precision import inference_dtype, numerics
 from medtrain.planning.plan import Plan
 from medtrain.text import counted
-
-
-def find_cases(source: str | None, preprocessing: str) -> list[Case]:
-    if source is None:
-        raise SystemExit("Name a scan or a folder of scans with --dataset_dir.")
-    plan = Plan.from_json(_read_recipe(preprocessing)["members"][0]["plan"])
-    with _exiting_on_error():
-        # The command line turns a name such as 2024 into a number.
-        return find_inputs([Path(str(source))], plan.in_channels, plan.channel_names)
 
 
 def load_segmenters(network: torch.nn.Module, weights: str, preprocessing: str, device: str) -> list[Segmenter]:
@@ -46,9 +42,8 @@ def load_segmenters(network: torch.nn.Module, weights: str, preprocessing: str, 
     if not is_sound_archive(Path(weights).read_bytes()):
         raise SystemExit(f"{weights} is damaged: its content does not match its checksums. Copy the bundle again.")
     network.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
-    networks = list(network.children()) if len(members) > 1 else [network]
     segmenters = []
-    for member_network, member in zip(networks, members, strict=True):
+    for member_network, member in zip(_members_of(network, len(members)), members, strict=True):
         # The layout and the kernels decide the order of a convolution's sums, and so the last bits.
         if member["channels_last"]:
             make_channels_last(member_network)
@@ -67,39 +62,56 @@ def load_segmenters(network: torch.nn.Module, weights: str, preprocessing: str, 
     return segmenters
 
 
+def _members_of(network: torch.nn.Module, count: int) -> list[torch.nn.Module]:
+    return list(network.children()) if count > 1 else [network]
+
+
 class CaseRunner:
+    """The options are those of `medtrain predict`."""
+
     def __init__(
         self,
-        cases: Sequence[Case],
+        source: str | None,
+        network: torch.nn.Module,
         segmenters: Sequence[Segmenter],
         output_dir: str,
         affine: str | None,
         max_voxels: int,
         resample: bool,
+        keep_parts: bool,
+        overwrite: bool,
+        accept: str | Sequence[str],
     ) -> None:
-        self._cases = cases
+        if source is None:
+            raise SystemExit("Name a scan or a folder of scans with --dataset_dir.")
+        # The command line turns a name such as 2024 into a number.
+        self._inputs = [Path(str(source))]
+        self._outputs = Outputs(Path(str(output_dir)).absolute(), overwrite=overwrite, option="--output_dir")
+        self._reading = ReadOptions(affine, max_voxels, resample)
         self._device = segmenters[0].device
-        self._labels = list(segmenters[0].plan.labels.structures)
-        self._outputs = Outputs(Path(str(output_dir)).absolute(), option="--output_dir")
-        self._predictor = CasePredictor(
-            segmenters, ReadOptions(affine, max_voxels, resample), self._outputs, sharing=None
-        )
+        model = model_hash(_members_of(network, len(segmenters)), [each.plan for each in segmenters])
+        with _exiting_on_error():
+            choices = Choices(keep_parts=keep_parts, accept=as_codes(accept))
+        self._predictor = ScanPredictor(segmenters, model, max_voxels, choices)
 
     def run(self) -> None:
         """Try every case, then exit with an error that names those that failed."""
+        outputs, plan, model, findings = self._outputs, self._predictor.plan, self._predictor.model, Findings()
         with _exiting_on_error(), numerics(exact=False, device=self._device):
-            self._outputs.refuse_to_overwrite(self._cases)
-            self._outputs.make_folders()
-            table = ReviewTable(self._outputs.folder, self._labels)
-            table.withdraw({case.name for case in self._cases})
-            outcomes = [self._predictor.predict(case) for case in self._cases]
-            for outcome in outcomes:
-                if outcome.findings.warnings:
-                    print(f"warning: {outcome.name}: {' '.join(outcome.findings.warnings)}", file=sys.stderr)
-            table.add(rows_for_review(outcomes))
-            self._outputs.discard_notes(self._cases)
-            written = sum(outcome.error is None for outcome in outcomes)
-            print(f"Wrote {counted(written, 'mask')} to {self._outputs.folder}.")
+            cases = find_inputs(self._inputs, plan.in_channels, plan.channel_names, findings=findings)
+            require_apart_from_scans(outputs, cases, self._inputs)
+            cases = with_earlier_names(outputs, cases, self._inputs, self._reading)
+            outputs.require_all_replaceable(cases, model)
+            outputs.open(model, ModelRecord((), plan.labels))
+            table = ReviewTable(outputs.folder, plan.labels.structures)
+            outputs.withdraw(cases, model, table)
+            predictor = CasePredictor(self._predictor, self._reading, outputs, sharing=None)
+            outcomes = [predictor.predict(case) for case in cases]
+            table.finish([case.name for case in cases], [each.entry for each in outcomes if each.error], list(findings))
+            written = [each.entry for each in outcomes if not each.error]
+            for finding in [*findings, *(finding for entry in written for finding in entry.review.warnings)]:
+                print(f"{finding.severity}: {finding}", file=sys.stderr)
+            print(f"Wrote {counted(len(written), 'mask')} to {outputs.folder}.")
             raise_failures(outcomes)
 
 

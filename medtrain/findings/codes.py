@@ -98,6 +98,7 @@ class Code(Enum):
     TABLE_KEPT = PUT_RIGHT, "A table of scores has been added to, and is kept under another name."
     CASE_FAILED = FAULT, "A scan could not be predicted."
     PARTS_REMOVED = PUT_RIGHT, "Post-processing removed stray parts of an organ."
+    MASK_EDITED = PUT_RIGHT, "A mask has been edited since it was predicted, so it is kept and measured again."
     NOT_REVIEWED = WARNED, "A mask was kept, and could not be measured."
     NO_EFFECT = WARNED, "An option or a part changes nothing, or less than it seems to."
 

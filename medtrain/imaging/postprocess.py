@@ -114,7 +114,8 @@ def largest_component(mask: np.ndarray, labels: LabelSet) -> np.ndarray:
     result = mask.copy()
     boxes = _value_boxes(mask, labels)
     earlier: list[tuple[set[int], int]] = []
-    for values, painted in zip(labels.structures.values(), labels.painted, strict=True):
+    structures = list(zip(labels.structures.values(), labels.painted, strict=True))
+    for values, painted in (structures[position] for position in labels.painting_order()):
         fallback = next((value for region, value in reversed(earlier) if region > set(values)), 0)
         earlier.append((set(values), painted))
         if present := [boxes[value] for value in values if value in boxes]:

@@ -33,6 +33,8 @@ _NEW_NAMES = {
     r"decoder\.stages\.(\d+)\.convs\.": r"decoder.\1.",
     r"decoder\.transpconvs\.": "upsampling.",
 }
+_MOST_LEVELS, _MOST_BLOCKS, _WIDEST, _LONGEST_EDGE = 16, 64, 2**14, 32
+"""Far beyond any plan of nnU-Net's. Even a network without weights takes time and memory to build."""
 _REPEATED = re.compile(r"^decoder\.encoder\.|\.all_modules\.")
 _HEAD = re.compile(r"decoder\.seg_layers\.(\d+)\.(\w+)")
 
@@ -48,12 +50,18 @@ def model_of(configuration: Mapping[str, Any], checkpoint: Checkpoint, axes: str
     if unknown := [key for key, value in arguments.items() if key not in _KNOWN_ARGUMENTS and value]:
         raise Unsupported(f"has a custom network, with {unknown[0]}={arguments[unknown[0]]!r}")
     residual, levels, dimensions = _IS_RESIDUAL[name], int(arguments["n_stages"]), len(configuration["patch_size"])
+    _require_within("the number of stages", [levels], _MOST_LEVELS)
+    if dimensions not in (2, 3):
+        raise ValueError(f"the patch has {dimensions} axes")
 
-    def per_level(key: str, count: int = levels) -> list[Any]:
-        return _repeated(arguments[key], count)
+    def per_level(key: str, most: int, count: int = levels) -> list[int]:
+        return _require_within(key, _repeated(arguments[key], count), most)
 
     def edges(key: str) -> list[list[int]]:
-        return [[int(edge) for edge in _repeated(each, dimensions)] for each in per_level(key)]
+        return [
+            _require_within(key, _repeated(each, dimensions), _LONGEST_EDGE)
+            for each in _repeated(arguments[key], levels)
+        ]
 
     # nnUNetTrainerBN swaps the norm after the plans have been read.
     norm = "batch" if checkpoint.trainer == "nnUNetTrainerBN" else _look_up(arguments, "norm_op", _NORMS)
@@ -61,11 +69,11 @@ def model_of(configuration: Mapping[str, Any], checkpoint: Checkpoint, axes: str
     return {
         "_target_": "medtrain.NnUNet",
         "axes": axes,
-        "widths": [int(width) for width in per_level("features_per_stage")],
+        "widths": per_level("features_per_stage", _WIDEST),
         "pooling": edges("strides"),
         "kernels": edges("kernel_sizes"),
-        "encoder_depths": [int(depth) for depth in per_level("n_blocks_per_stage" if residual else "n_conv_per_stage")],
-        "decoder_depths": [int(depth) for depth in per_level("n_conv_per_stage_decoder", levels - 1)],
+        "encoder_depths": per_level("n_blocks_per_stage" if residual else "n_conv_per_stage", _MOST_BLOCKS),
+        "decoder_depths": per_level("n_conv_per_stage_decoder", _MOST_BLOCKS, levels - 1),
         "residual": residual,
         "norm": norm,
         "eps": float((arguments.get("norm_op_kwargs") or {}).get("eps", 1e-5)),
@@ -79,6 +87,7 @@ def _architecture(configuration: Mapping[str, Any]) -> tuple[str, Mapping[str, A
         return configuration["architecture"]["network_class_name"], configuration["architecture"]["arch_kwargs"]
     # The older plans, which leave the layers unsaid.
     name, depths = configuration["UNet_class_name"], configuration["n_conv_per_stage_encoder"]
+    _require_within("the number of stages", [len(depths)], _MOST_LEVELS)
     first, most = configuration["UNet_base_num_features"], configuration["unet_max_num_features"]
     return next((known for known in _IS_RESIDUAL if known.endswith(f".{name}")), name), {
         "n_stages": len(depths),
@@ -95,7 +104,16 @@ def _architecture(configuration: Mapping[str, Any]) -> tuple[str, Mapping[str, A
 
 
 def _repeated(value: Any, count: int) -> list[Any]:
-    return [value] * count if isinstance(value, int) else list(value)
+    values = [value] * count if isinstance(value, int) else list(value)
+    if len(values) != count:
+        raise ValueError(f"a list in the architecture has {len(values)} entries in place of {count}")
+    return values
+
+
+def _require_within(name: str, values: list[Any], most: int) -> list[int]:
+    if wrong := [value for value in values if not 1 <= value <= most]:
+        raise Unsupported(f"asks for a network that cannot be built: {name} is {wrong[0]}, and must be 1 to {most}")
+    return [int(value) for value in values]
 
 
 def _look_up(arguments: Mapping[str, Any], key: str, table: Mapping[str, Any]) -> Any:

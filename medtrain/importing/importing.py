@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,11 +14,13 @@ from medtrain.config.components import instantiate
 from medtrain.config.layers import CONFIG_FORMAT
 from medtrain.config.schema import Component
 from medtrain.errors import UserError
-from medtrain.files import atomic_folder, read_json, require_vacant, write_text, writing_out
+from medtrain.files import atomic_folder, read_json, require_vacant, write_json, write_text, writing_out
+from medtrain.findings import Code, warn
 from medtrain.imaging.orientation import is_orientation
 from medtrain.importing.architecture import Unsupported, model_of, weights_for
 from medtrain.importing.plans import configuration_of, pipeline_of, plan_of
-from medtrain.importing.results_folder import Checkpoint, ResultsFolder, open_results, read_checkpoint
+from medtrain.importing.results_folder import Checkpoint, ResultsFolder, kept_value_sets, open_results, read_checkpoint
+from medtrain.inference.trained import IMPORTED_FOLDS
 from medtrain.nn.network import arguments_from_plan
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
@@ -60,6 +63,8 @@ def import_nnunet(
             run = RunDir(partial) if len(results.checkpoints) == 1 else RunDir(partial).fold(int(fold))
             _write_run(run, plan, model, stored)
             trainers.add(stored.trainer)
+        if len(results.checkpoints) > 1:
+            write_json(partial / IMPORTED_FOLDS, results.wanted_folds)
 
     kind = f"{'3D' if plan.slice_axis is None else '2D'} {'residual' if model['residual'] else 'plain'} U-Net"
     console.say(f"Imported {counted(len(results.checkpoints), 'fold')} of a {kind} to {out}.")
@@ -68,7 +73,7 @@ def import_nnunet(
     )
     if plan.mirror_axes:
         console.say("nnUNetv2_predict averages over mirror images by default. For the same, give predict --mirror.")
-    _warn(results, plan, seen, trainers)
+    _tell(plan, seen, trainers)
 
 
 def _described(
@@ -78,6 +83,8 @@ def _described(
     try:
         configuration = configuration_of(plans, checkpoint.configuration)
         pipeline = pipeline_of(plans, configuration, orientation, trained_on)
+        if record := results.postprocessing():
+            pipeline = replace(pipeline, keeps_largest=kept_value_sets(record))
         model = model_of(configuration, checkpoint, pipeline.axes)
         plan = plan_of(plans, configuration, dataset, model, pipeline, checkpoint.mirror_axes)
         plan.require_usable()
@@ -108,28 +115,25 @@ def _write_run(run: RunDir, plan: Plan, model: Component, checkpoint: Checkpoint
     write_tensors(run.model, weights)
 
 
-def _warn(results: ResultsFolder, plan: Plan, orientations: Counter[str], trainers: set[str]) -> None:
+def _tell(plan: Plan, orientations: Counter[str], trainers: set[str]) -> None:
     assert plan.nnunet is not None
-    if plan.nnunet.file_axes and plan.nnunet.trained_on:
-        console.say(
-            f"As in nnU-Net, it sees each scan as the file stores it, and it was trained on {plan.nnunet.trained_on} "
-            f"files. To have all scans turned that way, import it with --orientation {plan.nnunet.trained_on}."
-        )
+    if plan.nnunet.trained_on:
+        console.say(f"Its validation masks are stored as {plan.nnunet.trained_on}, so every scan is turned that way.")
     elif plan.nnunet.file_axes:
         known = f"its validation masks are {some(orientations)}" if orientations else "it has no validation masks"
-        console.warn(
-            "As in nnU-Net, the model sees each scan as the file stores it, so a scan that is stored unlike the "
-            f"training files can get a wrong mask. predict cannot warn of that, because {known}. "
-            "If you know how the training files lay, import it with --orientation, such as LPS."
+        warn(
+            Code.IMPORT_DOUBT,
+            f"Nothing says how the model's training files were stored, because {known}. It can be fine-tuned, but "
+            f"predict and export refuse it without --accept {Code.MODEL_ORIENTATION}.",
+            "If you know how they lay, import it with --orientation, such as LPS.",
         )
     for trainer in sorted(trainers):
         if not _OWN_TRAINER.fullmatch(trainer):
-            console.warn(
+            warn(
+                Code.IMPORT_DOUBT,
                 f"{trainer} is not one of nnU-Net's trainers. Its weights fit the planned network, but it may have "
-                "changed a layer that has none. Compare one mask with nnU-Net's."
+                "changed a layer that has none.",
+                "Compare one mask with nnU-Net's.",
             )
-    if path := results.postprocessing():
-        console.warn(
-            f"The post-processing in {path} is not imported, as nnUNetv2_predict does not apply it either. "
-            "The nearest to it is predict --largest-component."
-        )
+    if kept := ["+".join(map(str, values)) for values in plan.nnunet.keeps_largest]:
+        console.say(f"As nnU-Net chose, masks keep only the largest part of the label values {some(kept)}.")

@@ -1,5 +1,6 @@
 """nnU-Net's plans.json and dataset.json as a `Plan`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ _TURNS_TO_RAS = {
     "NibabelIOWithReorient": True,
 }
 _RESAMPLING = "resample_data_or_seg_to_shape"
+_MOST_VALUES_IN_LAYER = 2**32
+"""Of the first layer on one patch. In fp32 that is 16 GiB."""
 _SMALLEST_STD = 1e-8
 
 Json = Mapping[str, Any]
@@ -52,7 +55,7 @@ def configuration_of(plans: Json, name: str) -> dict[str, Any]:
 
 
 def pipeline_of(plans: Json, configuration: Json, orientation: str | None, trained_on: str | None) -> NnUNetPipeline:
-    """Every scan is turned to `orientation`, if there is one. `trained_on` is that of the training files, if known."""
+    """Every scan is turned to `orientation`, or else to `trained_on`, which the training files showed."""
     reader = plans["image_reader_writer"]
     if reader not in _TURNS_TO_RAS:
         raise Unsupported(f"reads its images with {reader}, and only nnU-Net's readers of 3D scans are known")
@@ -100,6 +103,8 @@ def plan_of(
         of_network = [across_slices, *values] if is_2d else values
         return tuple(value for _, value in sorted(zip(axes, of_network, strict=True)))
 
+    if math.prod(map(float, configuration["patch_size"])) * model["widths"][0] > _MOST_VALUES_IN_LAYER:
+        raise Unsupported(f"asks for patches of {configuration['patch_size']}, which no memory would hold")
     if any(np.remainder(configuration["patch_size"], np.prod(model["pooling"], axis=0))):
         raise ValueError(f"the network's pooling does not divide the patch size {configuration['patch_size']}")
     labels = _labels(dataset)

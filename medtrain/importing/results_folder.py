@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from medtrain.runs.weights import read_tensors, unwrapped_name
 from medtrain.text import some
 
 _FOLD = re.compile(r"fold_(\d+|all)")
+_KEEP_LARGEST = "remove_all_but_largest_component_from_segmentation"
+_MOST_FOLDS = 1000
 _MASK_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".mha")
 
 
@@ -38,6 +40,8 @@ class ResultsFolder:
     path: Path
     checkpoints: dict[str, Path]
     """Of the folds to import, by number or as `all`."""
+    wanted_folds: list[int]
+    """Those that the user has named, or else those that the folder shows the cross-validation to have had."""
 
     @property
     def plans(self) -> Path:
@@ -57,12 +61,31 @@ class ResultsFolder:
         return found
 
     def postprocessing(self) -> Path | None:
-        """The file in which `nnUNetv2_find_best_configuration` chose some, if it did."""
-        for path in sorted(self.path.glob("crossval_results_folds_*/postprocessing.json")):
-            with suppress(UserError):
-                if isinstance(chosen := read_json(path), dict) and chosen.get("postprocessing_fns"):
-                    return path
-        return None
+        """The record of what `nnUNetv2_find_best_configuration` chose: for these folds, or else for the most."""
+        own = f"crossval_results_folds_{'_'.join(self.checkpoints)}"
+        found = [path.parent for path in sorted(self.path.glob("crossval_results_folds_*/postprocessing.*"))]
+        best = max(found, key=lambda folder: (folder.name == own, len(folder.name)), default=None)
+        return best and best / "postprocessing.json"
+
+
+def kept_value_sets(record: Path) -> tuple[tuple[int, ...], ...]:
+    """The sets of label values that keep only their largest part. The pickle beside the record is never opened."""
+    try:
+        chosen = read_json(record)
+        steps = list(zip(chosen["postprocessing_fns"], chosen["postprocessing_kwargs"], strict=True))
+        if unknown := [name for name, given in steps if name != _KEEP_LARGEST or given.get("background_label")]:
+            raise ValueError(f"it has the custom step {unknown[0]}")
+        return tuple(tuple(sorted(set(_values_in(given["labels_or_regions"])))) for _, given in steps)
+    except (UserError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"The post-processing in {record.parent} cannot be imported ({error}). Restore the postprocessing.json "
+            "that nnU-Net wrote, or move that folder away to import the model without it."
+        ) from None
+
+
+def _values_in(labels: Any) -> list[int]:
+    """A label value, a region's values, or a list of either."""
+    return [value for each in labels for value in _values_in(each)] if isinstance(labels, list) else [int(labels)]
 
 
 def open_results(folder: Path, folds: Sequence[str], checkpoint_name: str) -> ResultsFolder:
@@ -76,13 +99,20 @@ def open_results(folder: Path, folds: Sequence[str], checkpoint_name: str) -> Re
     present = {found[1]: entry for entry in sorted(folder.glob("fold_*/")) if (found := _FOLD.fullmatch(entry.name))}
     if not present:
         raise UserError(f"{folder} has no fold_0 or fold_all. Copy the folds beside its plans.json.")
+    wanted = [int(name) for name in folds if name.isdecimal()] or _folds_of_study(folder, present)
     # As in nnU-Net, the model of all cases is no member of the folds' ensemble.
     folds = folds or [name for name in present if name != "all"] or ["all"]
     if absent := [name for name in folds if name not in present]:
         raise UserError(f"{folder} has no fold_{absent[0]}. Give --folds some of {some(present)}.")
     if "all" in folds and len(set(folds)) > 1:
         raise UserError("fold_all is a model by itself. Give --folds either numbers or 'all'.")
-    return ResultsFolder(folder, {name: _checkpoint_in(present[name], checkpoint_name) for name in folds})
+    return ResultsFolder(folder, {name: _checkpoint_in(present[name], checkpoint_name) for name in folds}, wanted)
+
+
+def _folds_of_study(folder: Path, present: Iterable[str]) -> list[int]:
+    scored = [word for each in folder.glob("crossval_results_folds_*/") for word in each.name.split("_")]
+    numbers = [int(name) for name in (*present, *scored) if name.isdecimal()]
+    return list(range(min(max(numbers, default=-1) + 1, _MOST_FOLDS)))
 
 
 def _configuration_folder(folder: Path) -> Path:

@@ -21,7 +21,7 @@ DIGITS = 4
 SLOPE = 1.5
 """Of the log odds of Dice against those of confidence: the worse a mask is, the more a network overrates it."""
 USUAL_OFFSET = -2.0
-"""For a run with no calibration: about that of the planned network after minutes of training."""
+"""For a run with no calibration. It puts masks in order, but its estimates are never shown as a Dice."""
 _LEAST_DICE, _MOST_DICE = 0.01, 0.999
 _POOLED_AS_CASES = 3
 """The offset of all structures together counts as much as this many cases of a structure's own."""
@@ -78,7 +78,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: Path, structures: Collection[str]) -> "Calibration | None":
-        """`None` for a run that has no calibration."""
+        """`None` for a run that has no calibration, or whose network found nothing to fit one to."""
         if not path.exists():
             return None
         stored = read_json(path)
@@ -92,7 +92,14 @@ class Calibration:
             is_usable = False
         if not is_usable:
             raise UserError(f"{path} is damaged, or is another run's. Restore it, or delete it to go on without it.")
-        return found
+        sure = [each for by_case in found.confidence.values() for each in by_case]
+        return None if sure and not any(sure) else found
+
+    def expected_in_validation(self) -> list[float]:
+        """For each validation case in which the network found anything."""
+        by_structure = [map(self.structures[name].dice, sure) for name, sure in self.confidence.items()]
+        by_case = [list(filter(None, dice)) for dice in zip(*by_structure, strict=False)]
+        return [fmean(dice) for dice in by_case if dice]
 
 
 def _log_odds(dice: float) -> float:
@@ -104,6 +111,11 @@ def _chance_of_a_miss(scores: Sequence["Score"]) -> float:
     is_there = [score.reference_ml > 0 for score in scores]
     though_lacking = [score.reference_ml > 0 for score in scores if not score.predicted_ml]
     return (sum(though_lacking) + fmean(is_there or [True])) / (len(though_lacking) + 1)
+
+
+def doubt_of(estimate: float) -> int:
+    """A score that rises as `expected_dice` falls, and that nobody can take for a Dice."""
+    return round(-1000 * math.log(max(estimate, 10**-DIGITS)))
 
 
 def expected_dice(

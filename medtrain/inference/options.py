@@ -13,6 +13,12 @@ def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(path) for path in given]
 
 
+def as_codes(accept: str | Iterable[str] | None) -> list[str]:
+    """Codes of findings, each by itself or with commas between them."""
+    words = [accept] if isinstance(accept, str) else accept or ()
+    return [code for word in words for code in word.split(",") if code.strip()]
+
+
 def check_model_options(
     weights: str, overlap: float | None, window_batch: int | None, affine: str | None, max_voxels: int
 ) -> None:

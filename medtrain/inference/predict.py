@@ -1,5 +1,6 @@
 """Segment files with a trained run, on any number of ranks."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +15,22 @@ from medtrain.datasets.layouts import find_inputs
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
+from medtrain.findings import Finding, show
+from medtrain.imaging.formats.provenance import ModelRecord
 from medtrain.imaging.formats.registry import RESULT_EXTENSIONS
 from medtrain.imaging.volumes import ReadOptions
-from medtrain.inference.case_prediction import CasePredictor, Outcome, Outputs, raise_failures, rows_for_review
-from medtrain.inference.options import PathLike, as_paths, check_model_options, require_one_of, require_within
-from medtrain.inference.review import ReviewTable
+from medtrain.inference.case_prediction import CasePredictor, Outcome, raise_failures
+from medtrain.inference.options import PathLike, as_codes, as_paths, check_model_options, require_one_of, require_within
+from medtrain.inference.output.folder import Outputs
+from medtrain.inference.output.placing import require_apart_from_scans, with_earlier_names
+from medtrain.inference.output.review import ReviewTable
+from medtrain.inference.output.summary import against_validation, what_was_written
+from medtrain.inference.scan_prediction import ACCEPT_BY, Choices, ScanPredictor, model_hash
 from medtrain.inference.sharing import Sharing
-from medtrain.inference.trained import TrainedRun, model_warnings, open_ensemble
+from medtrain.inference.trained import TrainedRun, model_findings, open_ensemble
 from medtrain.nn.precision import numerics
-from medtrain.text import counted, some
+from medtrain.tables import Cells, case_key
+from medtrain.text import counted
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,13 @@ class _Job:
     cases: Sequence[Case]
     outputs: Outputs
     reading: ReadOptions
+    choices: Choices
     overlap: float | None
     window_batch: int | None
     mirror: bool
     skip_existing: bool
-    warnings: Sequence[str]
+    findings: Sequence[Finding]
+    """On the model and the inputs as a whole."""
 
     def review_table(self) -> ReviewTable:
         return ReviewTable(self.outputs.folder, self.runs[0].plan.labels.structures)
@@ -43,7 +53,7 @@ class _Job:
 
 def predict(
     run: PathLike | Iterable[PathLike],
-    inputs: PathLike | Iterable[PathLike],
+    inputs: PathLike | Iterable[PathLike | Case],
     out: PathLike,
     *,
     format: str = "nifti",
@@ -51,8 +61,11 @@ def predict(
     weights: str = "final",
     mirror: bool = False,
     largest_component: bool = False,
+    keep_parts: bool = False,
     probabilities: bool = False,
     skip_existing: bool = False,
+    overwrite: bool = False,
+    accept: str | Iterable[str] = (),
     trust_code: bool = False,
     overlap: float | None = None,
     window_batch: int | None = None,
@@ -79,23 +92,20 @@ def predict(
     except ValueError as error:
         raise UserError(f"--stall-timeout is not allowed: {error}") from None
 
-    folders = as_paths(run)
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    folders, paths = as_paths(run), [Path(each) for each in given if not isinstance(each, Case)]
     runs = open_ensemble(folders, weights, trust_code)
-    plan, data, passed_over = runs[0].plan, data_description(runs[0].config.data, settings), list[str]()
-    cases = find_inputs(as_paths(inputs), plan.in_channels, plan.channel_names, data, passed_over)
-    outputs = Outputs(Path(out).absolute(), largest_component, probabilities, format=format)
-    outputs.refuse_to_overwrite(cases)
-    job = _Job(
-        runs,
-        cases,
-        outputs,
-        ReadOptions(affine or data.affine, max_voxels, data.resample),
-        overlap,
-        window_batch,
-        mirror,
-        skip_existing,
-        [*passed_over, *model_warnings(folders, runs, mirror)],
-    )
+    plan, data = runs[0].plan, data_description(runs[0].config.data, settings)
+    choices = Choices(largest_component, keep_parts, as_codes(accept) + as_codes(data.accept))
+    findings = model_findings(folders, runs, mirror, choices.accept)
+    found = find_inputs(paths, plan.in_channels, plan.channel_names, data, findings)
+    ready = [each for each in given if isinstance(each, Case)]
+    findings.raise_refusals(accept_by=ACCEPT_BY)
+    outputs = Outputs(Path(out).absolute(), probabilities, overwrite, format=format)
+    reading = ReadOptions(affine or data.affine, max_voxels, data.resample)
+    require_apart_from_scans(outputs, found + ready, paths, (data.images or {}).values())
+    cases = with_earlier_names(outputs, found, paths, reading) + ready
+    job = _Job(runs, cases, outputs, reading, choices, overlap, window_batch, mirror, skip_existing, list(findings))
     launching = LaunchConfig(nproc=nproc, device=device, threads=threads, stall_timeout=stall_timeout)
     launch(partial(_predict_on_rank, job), launching, _fresh_process)
     return {case.name: outputs.mask(case) for case in cases}
@@ -103,7 +113,8 @@ def predict(
 
 def _predict_on_rank(job: _Job, world: World) -> None:
     networks = [run.load_network(world.device) for run in job.runs]
-    cases, unreviewed = world.on_main(partial(_prepare, job))
+    model = model_hash(networks, [run.plan for run in job.runs])
+    rows = world.on_main(partial(_prepare, job, model))
 
     def predictor(sharing: Sharing | None) -> CasePredictor:
         map_batches = sharing.map_batches if sharing else None
@@ -111,65 +122,55 @@ def _predict_on_rank(job: _Job, world: World) -> None:
             run.segmenter(network, world.device, job.overlap, job.window_batch, job.mirror, map_batches)
             for run, network in zip(job.runs, networks, strict=True)
         ]
-        return CasePredictor(segmenters, job.reading, job.outputs, sharing)
+        of_scans = ScanPredictor(segmenters, model, job.reading.max_voxels, job.choices)
+        return CasePredictor(of_scans, job.reading, job.outputs, sharing)
 
+    alone, together = predictor(None), predictor(Sharing(world))
+    cases = _not_kept(job, alone, rows, world) if job.skip_existing else job.cases
+    world.on_main(partial(job.outputs.withdraw, cases, model, job.review_table()))
     # Whole cases are dealt out while there is one for every rank; the ranks share the windows of those left over.
     dealt = len(cases) - len(cases) % world.size
-    alone = predictor(None)
-    together = predictor(Sharing(world))
     turns = [(alone, case) for case in cases[world.rank : dealt : world.size]]
     turns += [(together, case) for case in cases[dealt:]]
     outcomes = []
+    world.watchdog.stop_if_signalled()
     with numerics(exact=False, device=world.device):
         for each, case in console.track(turns, "Predicting", len(turns)):
-            world.watchdog.stop_if_signalled()
             outcomes.append(each.predict(case))
-    outcomes += [alone.review(case) for case in unreviewed[world.rank :: world.size]]
+            world.watchdog.stop_if_signalled()
     # Rank 0 writes the shared cases, so its word on them counts.
     by_case: dict[str, Outcome] = {}
     for outcomes_of_rank in reversed(world.gather(outcomes)):
-        by_case |= {outcome.name: outcome for outcome in outcomes_of_rank}
-    world.on_main(
-        partial(_report, job, [by_case[case.name] for case in cases], [by_case[case.name] for case in unreviewed])
-    )
+        by_case |= {outcome.entry.case: outcome for outcome in outcomes_of_rank}
+    world.on_main(partial(_report, job, [by_case[case.name] for case in cases]))
+    world.watchdog.stop_if_signalled()
 
 
-def _prepare(job: _Job) -> tuple[list[Case], list[Case]]:
-    """The cases that are still to do, and those that have a mask but no row in `review.csv`.
-
-    One rank decides, because the others would see files that appear meanwhile.
-    """
-    job.outputs.make_folders()
+def _prepare(job: _Job, model: str) -> dict[str, Cells]:
+    """The rows that `review.csv` has. Nothing is written if a file is in the way that the command would not skip."""
+    if not job.skip_existing:
+        job.outputs.require_all_replaceable(job.cases, model)
+    job.outputs.open(model, ModelRecord(tuple(run.folder for run in job.runs), job.runs[0].plan.labels))
     if len(job.runs) > 1:
-        console.say(f"Averaging {len(job.runs)} networks.")
-    for warning in job.warnings:
-        console.warn(warning)
-    skipped = {case.name for case in job.cases if job.skip_existing and job.outputs.is_finished(case)}
-    table = job.review_table()
-    table.withdraw({case.name for case in job.cases} - skipped)
-    unreviewed = skipped - table.measured().keys()
-    return [case for case in job.cases if case.name not in skipped], [
-        case for case in job.cases if case.name in unreviewed
-    ]
+        console.say(f"Averaging {counted(len(job.runs), 'network')}.")
+    show(job.findings)
+    return job.review_table().withdraw().by_case()
 
 
-def _report(job: _Job, predicted: Sequence[Outcome], reviewed: Sequence[Outcome]) -> None:
-    table = job.review_table()
-    outcomes = [*predicted, *reviewed]
-    warnings = table.measured() | {outcome.name: " ".join(outcome.findings.warnings) for outcome in outcomes}
-    doubtful = [case.name for case in job.cases if warnings.get(case.name)]
-    for name in doubtful:
-        console.warn(f"{name}: {warnings[name]}")
-    table.add(rows_for_review(outcomes))
-    job.outputs.discard_notes(job.cases)
+def _not_kept(job: _Job, predictor: CasePredictor, rows: dict[str, Cells], world: World) -> list[Case]:
+    own = job.cases[world.rank :: world.size]
+    looked_at = console.track(own, "Checking results", len(own))
+    kept = [case.name for case in looked_at if predictor.keep(case, rows.get(case_key(case.name), {}))]
+    everywhere = set[str]().union(*world.gather(kept))
+    return [case for case in job.cases if case.name not in everywhere]
 
-    written = sum(outcome.error is None for outcome in predicted)
-    message = f"Wrote {counted(written, 'mask')} to {job.outputs.folder}"
-    if skipped := len(job.cases) - len(predicted):
-        message += f", and skipped {skipped} that {'was' if skipped == 1 else 'were'} there"
-    console.say(f"{message}.")
-    listed = f"the warnings on {counted(len(doubtful), 'case')}, and " if doubtful else ""
-    console.say(f"{table.path.name} there has {listed}the volume of each label. The lowest expected Dice is first.")
-    if uncalibrated := [run.folder for run in job.runs if run.calibration is None]:
-        console.say(f"There is no calibration.json in {some(uncalibrated)}, so trust that order, but not the values.")
-    raise_failures(predicted)
+
+def _report(job: _Job, outcomes: Sequence[Outcome]) -> None:
+    written = [outcome.entry for outcome in outcomes if not outcome.error]
+    failed = [outcome.entry for outcome in outcomes if outcome.error]
+    table = job.review_table().finish([case.name for case in job.cases], failed, job.findings)
+    show(finding for entry in written for finding in entry.review.warnings)
+    lines = what_was_written(written, len(job.cases) - len(outcomes), table.path)
+    for line in [*lines, *against_validation(written, {run.folder: run.calibration for run in job.runs})]:
+        console.say(line)
+    raise_failures(outcomes)

@@ -15,14 +15,15 @@ from nibabel.spatialimages import SpatialImage
 from numpy.typing import ArrayLike
 
 from medtrain.errors import PredictionWarning, UserError
+from medtrain.findings import Finding
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.in_memory import NibabelImage, open_array
-from medtrain.imaging.formats.nifti import Nifti
+from medtrain.imaging.formats.provenance import stamped_image
 from medtrain.imaging.formats.registry import open_volume
 from medtrain.imaging.volumes import stack_channels
-from medtrain.inference.options import PathLike, as_paths, check_model_options, require_one_of
-from medtrain.inference.scan_prediction import ScanPredictor
-from medtrain.inference.trained import model_warnings, open_ensemble
+from medtrain.inference.options import PathLike, as_codes, as_paths, check_model_options, require_one_of
+from medtrain.inference.scan_prediction import Choices, ScanPredictor, model_hash
+from medtrain.inference.trained import model_findings, open_ensemble
 
 Image = SpatialImage | ArrayLike | PathLike
 
@@ -33,10 +34,14 @@ class Prediction:
 
     mask: nib.Nifti1Image
     warnings: tuple[str, ...]
-    expected_dice: float
+    expected_dice: float | None
+    """`None` unless every run is calibrated."""
     millilitres: dict[str, float]
     probabilities: nib.Nifti1Image | None
     """If they were asked for: one volume for each of `Predictor.outputs`, along the fourth axis."""
+    doubt: int
+    removed_ml: float
+    findings: tuple[Finding, ...]
 
 
 class Predictor:
@@ -52,6 +57,8 @@ class Predictor:
         weights: str = "final",
         mirror: bool = False,
         largest_component: bool = False,
+        keep_parts: bool = False,
+        accept: str | Iterable[str] = (),
         trust_code: bool = False,
         overlap: float | None = None,
         window_batch: int | None = None,
@@ -60,9 +67,12 @@ class Predictor:
         device: str | torch.device = "auto",
     ) -> None:
         check_model_options(weights, overlap, window_batch, affine, max_voxels)
+        choices = Choices(largest_component, keep_parts, as_codes(accept), accept_by='accept="{}"')
         self.device = _chosen_device(device)
         folders = as_paths(run)
         runs = open_ensemble(folders, weights, trust_code)
+        findings = model_findings(folders, runs, mirror, choices.accept)
+        findings.raise_refusals(accept_by=choices.accept_by)
         # A new network draws its first weights, which would shift the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
             networks = [each.load_network(self.device) for each in runs]
@@ -72,13 +82,14 @@ class Predictor:
         ]
         data = runs[0].config.data
         self._reading = ReadOptions(affine or data.affine, max_voxels, data.resample)
-        self._predictor = ScanPredictor(segmenters, max_voxels, largest_component)
+        self.model = model_hash(networks, [each.plan for each in runs])
+        self._predictor = ScanPredictor(segmenters, self.model, max_voxels, choices)
         plan = self._predictor.plan
         self.channels: tuple[str, ...] = plan.channel_names
         self.labels: dict[str, tuple[int, ...]] = dict(plan.labels.structures)
         self.outputs: tuple[str, ...] = plan.output_names
         self.is_calibrated = all(each.calibration for each in runs)
-        _warn(model_warnings(folders, runs, mirror))
+        _warn(finding.text for finding in findings)
 
     def __call__(self, image: Image | Sequence[Image], affine: ArrayLike | None = None) -> nib.Nifti1Image:
         """The mask that `segment` gives. Each of its warnings is issued as a `PredictionWarning`."""
@@ -96,15 +107,18 @@ class Predictor:
         predictor = self._predictor
         scan = predictor.prepare(stack_channels(self._opened(image, affine)))
         room = np.empty((len(self.outputs), *scan.grid.shape), np.float32) if probabilities else None
-        mask = predictor.segment(scan, room)
-        findings = predictor.findings(mask, scan)
-        assert findings.expected_dice is not None
+        mask, removed_ml = predictor.segment(scan, room)
+        review = predictor.review(mask, removed_ml, scan)
+        assert review.doubt is not None
         return Prediction(
-            Nifti.image(mask, scan.grid),
-            findings.warnings,
-            findings.expected_dice,
-            dict(findings.millilitres),
-            None if room is None else Nifti.image(room, scan.grid),
+            stamped_image(mask, scan.grid, scan.origin),
+            tuple(finding.text for finding in review.warnings),
+            review.expected_dice,
+            dict(review.millilitres),
+            None if room is None else stamped_image(room, scan.grid, scan.origin),
+            review.doubt,
+            removed_ml,
+            review.findings,
         )
 
     def _opened(self, image: Any, affine: ArrayLike | None) -> list[VolumeFormat]:

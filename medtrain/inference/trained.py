@@ -14,6 +14,7 @@ from medtrain.config.schema import Config
 from medtrain.config.settings import check_limits
 from medtrain.errors import UserError
 from medtrain.files import read_json, require_format
+from medtrain.findings import Code, Findings
 from medtrain.inference.calibration import Calibration
 from medtrain.inference.segmenter import MapBatches, Segmenter
 from medtrain.inference.trust import reasons_to_distrust
@@ -39,6 +40,8 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("validation", "window_batch"): int,
 }
 _MOST_FOLDS = 10_000
+IMPORTED_FOLDS = "folds.json"
+"""The numbers of the folds that an imported ensemble is meant to have."""
 
 
 @dataclass(frozen=True)
@@ -133,23 +136,43 @@ def _channels_in_words(plan: Plan) -> list[str]:
     return [f"{name.casefold()} as channel {position}" for position, name in enumerate(plan.channel_names)]
 
 
-def model_warnings(folders: Sequence[Path], runs: Sequence[TrainedRun], mirror: bool) -> list[str]:
-    warnings = list(filter(None, map(missing_folds, folders)))
+def model_findings(
+    folders: Sequence[Path], runs: Sequence[TrainedRun], mirror: bool, accept: Sequence[str]
+) -> Findings:
+    """What is wrong with the `runs` in `folders`, whatever the scans."""
+    findings = Findings(accept)
+    for folder in folders:
+        if missing := _missing_folds(RunDir(folder)):
+            findings.add(
+                Code.MISSING_FOLD,
+                f"{folder} lacks {some(f'fold-{number}' for number in missing)}, so its ensemble is not whole.",
+                "Train or copy what is missing, or name one fold's folder.",
+            )
+    if blind := [run.folder for run in runs if run.plan.nnunet and run.plan.nnunet.file_axes]:
+        findings.add(
+            Code.MODEL_ORIENTATION,
+            f"Nothing says how the training files of {some(blind, 1)} were stored, so it sees each scan as its file "
+            "stores it, and may swap left and right.",
+            "Import it again with --orientation, such as LPS.",
+        )
     if mirror and not any(run.plan.mirror_axes for run in runs):
-        warnings.append("--mirror changes nothing, because the run was trained without mirroring.")
-    return warnings
+        findings.add(Code.NO_EFFECT, "--mirror changes nothing, because the run was trained without mirroring.")
+    return findings
 
 
-def missing_folds(folder: Path) -> str | None:
-    """A warning if `folder` is a cross-validation that has fewer folds than it was trained with."""
-    whole = RunDir(folder)
+def _missing_folds(whole: RunDir) -> list[int]:
+    """Those that a cross-validation was trained or imported with, and no longer has."""
     folds = {} if whole.model.exists() else whole.folds()
     if not folds:
-        return None
-    expected = max(max(folds) + 1, _folds_in_summary(whole), *map(_folds_in_split, folds.values()))
-    if missing := [f"fold-{number}" for number in range(min(expected, _MOST_FOLDS)) if number not in folds]:
-        return f"{folder} lacks {some(missing)}, so the ensemble has only {len(folds)} of its {expected} folds."
-    return None
+        return []
+    count = max(max(folds) + 1, _folds_in_summary(whole), *map(_folds_in_split, folds.values()))
+    return [number for number in _imported_folds(whole) or range(min(count, _MOST_FOLDS)) if number not in folds]
+
+
+def _imported_folds(whole: RunDir) -> list[int]:
+    with suppress(UserError, TypeError, ValueError):
+        return [int(number) for number in read_json(whole.path / IMPORTED_FOLDS)]
+    return []
 
 
 def _folds_in_summary(whole: RunDir) -> int:

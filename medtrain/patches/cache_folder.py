@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from medtrain.files import clear_abandoned
 
 ELSEWHERE = "Set data.cache_dir or MEDTRAIN_CACHE to another folder."
 _RECORDS, _GATE, _LOCK, _SOURCE = "datasets", ".gate", "lock", "source"
+_OWN_FOLDERS = ("cases", "checks", "synthetic", _RECORDS)
 _HEX = "[0-9a-f]"
 
 
@@ -51,17 +53,32 @@ def cache_location(chosen: str | None) -> Path:
 
 
 def cache_root(config: DataConfig) -> Path:
-    """The cache folder, created if need be."""
+    """The cache folder, created if need be, and closed to other users unless it was chosen as one to share."""
     root = cache_location(config.cache_dir)
     if config.root is not None and root.is_relative_to(Path(config.root).resolve()):
         raise UserError(f"The cache folder {root} is inside the dataset, which medtrain never writes to. {ELSEWHERE}")
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _keep_private(root)
     except OSError as error:
         raise UserError(f"Cannot create the cache folder {root}: {error.strerror}. {ELSEWHERE}") from None
     if not os.access(root, os.W_OK | os.X_OK):
         raise UserError(f"The cache folder {root} is not writable. {ELSEWHERE}")
     return root
+
+
+def _keep_private(root: Path) -> None:
+    """The cache holds patients' voxels. A folder is shared if the user chose it, and others may write to it."""
+    is_default = root == user_cache_path("medtrain").resolve()
+    if not is_default and root.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return
+    closed = [root]
+    if not is_default and not {entry.name for entry in root.iterdir()} <= {*_OWN_FOLDERS, _GATE}:
+        closed = [root / name for name in _OWN_FOLDERS]  # The user keeps other things in it.
+    for folder in closed:
+        with suppress(OSError):  # It is another user's, or the file system has no modes.
+            folder.mkdir(mode=0o700, exist_ok=True)
+            folder.chmod(0o700)
 
 
 @contextmanager

@@ -21,17 +21,21 @@ class NnUNetPipeline:
     axes: str
     """The sides that the network's axes grow towards. The plan's shapes and spacings follow from it."""
     file_axes: tuple[int, ...] | None = None
-    """If the network sees each scan as its file stores it: the file's axis for each of the network's."""
+    """If nobody knows how the training files lay: the file's axis for each of the network's."""
     trained_on: str | None = None
-    """With `file_axes`, the orientation of the training files, if it is known."""
+    """The orientation that the training files showed. Every scan is then turned to `axes`, which follow from it."""
     cubic: bool = True
     """Whether scans are resized with cubic splines, and not linearly."""
     anisotropy: float | None = 3.0
     """An axis whose voxels are over this many times as long as the shortest gets nearest slices."""
+    keeps_largest: tuple[tuple[int, ...], ...] = ()
+    """The post-processing that nnU-Net chose: sets of label values, each of which keeps only its largest part."""
 
     def __post_init__(self) -> None:
-        if self.file_axes is not None:
-            object.__setattr__(self, "file_axes", tuple(self.file_axes))  # JSON has only lists.
+        # JSON has only lists.
+        follows_file = self.file_axes is not None and self.trained_on is None
+        object.__setattr__(self, "file_axes", tuple(self.file_axes or ()) if follows_file else None)
+        object.__setattr__(self, "keeps_largest", tuple(tuple(map(int, values)) for values in self.keeps_largest))
 
     @property
     def is_usable(self) -> bool:

@@ -22,7 +22,7 @@ from medtrain.imaging.resampling import (
     resize_classes,
     resize_cubic,
 )
-from medtrain.planning.nnunet import as_in_header, nnunet_shape
+from medtrain.planning.nnunet import nnunet_shape
 from medtrain.planning.plan import Plan
 
 PIECE_BYTES = 2**24
@@ -54,7 +54,7 @@ class GridMapping:
         if plan.nnunet is None:
             shape = resampled_shape(cropped, spacing, plan.spacing, kept_axis=plan.slice_axis)
             return cls(voxels.shape[1:], tuple(spacing), start, cropped, shape)
-        own = as_in_header(spacing)
+        own = list(spacing)
         wanted = [own[axis] if axis == plan.slice_axis else size for axis, size in enumerate(plan.spacing)]
         there, back = plan.nnunet.nearest_axes(own, wanted), plan.nnunet.nearest_axes(wanted, own)
         return cls(voxels.shape[1:], tuple(spacing), start, cropped, nnunet_shape(cropped, own, wanted), there, back)

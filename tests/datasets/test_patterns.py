@@ -13,12 +13,12 @@ from medtrain import load_config
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts import find_inputs
 from medtrain.datasets.layouts.known import proposal
 from medtrain.datasets.layouts.patterns import Patterns, pattern_cases
 from medtrain.datasets.subjects import with_inferred_subjects
 from medtrain.errors import UserError
+from medtrain.findings import Findings
 
 IMAGES = {"FLAIR": "{case}/FLAIR.nii.gz", "T1": "{case}/T1.nii.gz"}
 BOX = [square((0, 1), (2, 3), 2)]
@@ -111,9 +111,10 @@ def test_faults_of_patterns_name_their_cause(tmp_path):
 def test_a_runs_patterns_find_the_inputs_in_a_root_or_in_one_case_folder(tmp_path):
     root = make(tmp_path / "d", ["{}/T1.nii.gz", "{}/flair.nii.gz"], ["{}/seg.nii.gz"])
     (root / "p4").mkdir()
-    config, warnings = DataConfig(images=dict(reversed(IMAGES.items()))), []
-    assert [case.name for case in find_inputs([root], 2, list(IMAGES), config, warnings)] == ["p1", "p2", "p3"]
-    assert "1 folder" in warnings[0] and "p4" in warnings[0]
+    config, findings = DataConfig(images=dict(reversed(IMAGES.items()))), Findings()
+    assert [case.name for case in find_inputs([root], 2, list(IMAGES), config, findings)] == ["p1", "p2", "p3"]
+    [left_out] = findings
+    assert "1 folder" in left_out.message and "p4" in left_out.message
     [case] = find_inputs([root / "p2"], 2, list(IMAGES), config)
     assert (case.name, relative(case, root)) == ("p2", ["p2/flair.nii.gz", "p2/T1.nii.gz"])
     assert [case.name for case in find_inputs([root / "{case}/T1.nii.gz"], 1)] == ["p1", "p2", "p3"]

@@ -162,7 +162,7 @@ def test_numbered_files_form_the_cases_that_predict_finds(tmp_path):
     for seed, name in enumerate(["a_0000", "a_0001", "b_0000"]):
         save_noise(tmp_path / f"scans/{name}.nii.gz", (9, 9, 9), seed=seed)
     assert_bundle_predicts_alike(untrained_run(tmp_path / "run", small_plan()), tmp_path / "scans", tmp_path)
-    assert sorted(files_in(tmp_path / "found")) == ["a_0000.nii.gz", "a_0001.nii.gz", "b.nii.gz", "review.csv"]
+    assert sorted(path.name for path in tmp_path.glob("found/*.gz")) == ["a_0000.nii.gz", "a_0001.nii.gz", "b.nii.gz"]
 
 
 def test_a_network_class_of_medtrain_travels_with_the_bundle(tmp_path, monkeypatch):
@@ -291,7 +291,11 @@ def test_a_bad_scan_fails_alone_and_no_scan_is_overwritten(tmp_path):
     (scans / "._good.nii.gz").write_text("left by macOS")
     with pytest.raises(SystemExit, match=r"2 of 3 cases failed:\n  - broken: .*\n  - double: .* has 2 channels"):
         run_bundle(bundle, scans, tmp_path / "masks")
-    assert sorted(files_in(tmp_path / "masks")) == ["good.nii.gz", "review.csv"]
+    assert [path.name for path in tmp_path.glob("masks/*.gz")] == ["good.nii.gz"]
+    save_noise(tmp_path / "masks/good.nii.gz", (9, 9, 9))
+    with pytest.raises(SystemExit, match="add --overwrite"):
+        run_bundle(bundle, scans / "good.nii.gz", tmp_path / "masks")
+    run_bundle(bundle, scans / "good.nii.gz", tmp_path / "masks", overwrite=True)
     before = files_in(scans)
     with pytest.raises(SystemExit, match=r"would overwrite the input .* Choose another --output_dir"):
         run_bundle(bundle, scans, scans)

@@ -5,19 +5,21 @@ import os
 import shutil
 
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 import torch
 from exported_runs import run_bundle
 from nnunet_folders import MIRRORED, SAMPLED, STORED, VARIANTS, Folder, transposed, write_scans, write_variant
+from scipy import ndimage
 
 import medtrain
 from medtrain import UserError, cli
 from medtrain.export.exporting import export
 from medtrain.importing.importing import import_nnunet
-from medtrain.inference.trained import open_runs
+from medtrain.inference.trained import model_findings, open_runs
 
-ON_A_CPU = {"device": "cpu", "threads": 1}
+ON_A_CPU = {"device": "cpu", "threads": 1, "accept": "model_orientation"}
 
 
 @pytest.fixture(scope="module")
@@ -62,38 +64,80 @@ def test_it_predicts_what_nnunet_did(variant, scans, tmp_path):
         assert np.quantile(np.abs(probabilities - recorded[f"{variant} {name} probabilities"]), 0.99) < 0.003, name
 
 
-def test_orientation_is_warned_of_or_put_right(scans, tmp_path, capsys):
+def test_orientation_is_refused_or_put_right(scans, tmp_path, capsys):
     folder = Folder(tmp_path / "theirs")
     transposed(folder)
     assert cli.run(["import", str(folder.save()), "--out", str(tmp_path / "blind")]) == 0
-    assert "predict cannot warn of that, because it has no validation masks" in printed(capsys)
+    assert "because it has no validation masks" in printed(capsys)
+    with pytest.raises(UserError, match="--accept model_orientation"):
+        medtrain.predict(tmp_path / "blind", scans, tmp_path / "refused")
 
     as_trained, otherwise = (turned_to(orientation, plain_scan(scans)) for orientation in ("PIR", "LAS"))
     (folder.path / "fold_0" / "validation").mkdir()
     nib.save(as_trained.slicer[..., 0], folder.path / "fold_0" / "validation" / "case.nii.gz")
-    import_nnunet(folder.path, tmp_path / "as-stored")
+    import_nnunet(folder.path, tmp_path / "shown")
     import_nnunet(folder.path, tmp_path / "fixed", orientation="pir")
     (tmp_path / "scans").mkdir()
     nib.save(as_trained, tmp_path / "scans" / "same.nii.gz")
     nib.save(otherwise, tmp_path / "scans" / "other.nii.gz")
 
-    def predicted(run):
-        masks = medtrain.predict(tmp_path / run, tmp_path / "scans", tmp_path / f"{run}-masks", **ON_A_CPU)
-        in_ras = {name: np.asarray(turned_to("RAS", nib.load(path)).dataobj) for name, path in masks.items()}
-        return in_ras, (tmp_path / f"{run}-masks" / "review.csv").read_text()
+    def predicted(run, **options):
+        masks = medtrain.predict(tmp_path / run, tmp_path / "scans", tmp_path / f"{run}-masks", **ON_A_CPU | options)
+        return {name: np.asarray(turned_to("RAS", nib.load(path)).dataobj) for name, path in masks.items()}
 
-    (as_stored, review), (fixed, fixed_review) = predicted("as-stored"), predicted("fixed")
-    assert review.count("It is stored as") == 1
-    assert "It is stored as LAS, and the model was trained on PIR" in review
-    assert "It is stored as" not in fixed_review
-    assert not np.array_equal(as_stored["same"], as_stored["other"])
-    for mask in fixed.values():
-        np.testing.assert_array_equal(mask, as_stored["same"])
+    blind = predicted("blind")
+    assert not np.array_equal(blind["same"], blind["other"])
+    # An earlier release stored both, and followed the file.
+    plan = json.loads((tmp_path / "shown/plan.json").read_text())
+    plan["nnunet"]["file_axes"] = json.loads((tmp_path / "blind/plan.json").read_text())["nnunet"]["file_axes"]
+    (tmp_path / "shown/plan.json").write_text(json.dumps(plan))
+    for mask in [*predicted("shown", accept=()).values(), *predicted("fixed", accept=()).values()]:
+        np.testing.assert_array_equal(mask, blind["same"])
+
+
+def test_the_recorded_postprocessing_is_applied_from_its_json(scans, tmp_path):
+    folder = Folder(tmp_path / "theirs").save()
+    record = folder / "crossval_results_folds_0"
+    record.mkdir()
+    (record / "postprocessing.pkl").write_bytes(b"never opened")
+    with pytest.raises(UserError, match="Restore the postprocessing"):
+        import_nnunet(folder, tmp_path / "run")
+    steps = ["remove_all_but_largest_component_from_segmentation"] * 2
+    chosen = {
+        "postprocessing_fns": steps,
+        "postprocessing_kwargs": [{"labels_or_regions": each} for each in ([1, 2], 1)],
+    }
+    (record / "postprocessing.json").write_text(json.dumps(chosen))
+    import_nnunet(folder, tmp_path / "run", orientation="RAS")
+    raw, tidy = (medtrain.Predictor(tmp_path / "run", keep_parts=keep).segment(plain_scan(scans)) for keep in (1, 0))
+    expected = np.array(raw.mask.dataobj)
+    for values in ([1, 2], [1]):
+        parts, _ = ndimage.label(np.isin(expected, values), np.ones((3, 3, 3)))
+        expected[(parts > 0) & (parts != np.bincount(parts[parts > 0]).argmax())] = 0
+    assert tidy.removed_ml > raw.removed_ml == 0
+    np.testing.assert_array_equal(tidy.mask.dataobj, expected)
+
+
+def test_spacing_is_float32_only_in_nifti_and_channels_of_one_name_go_by_order(scans, tmp_path):
+    folder = Folder(tmp_path / "theirs")
+    folder.dataset["channel_names"] = {"0": "CT", "1": "CT"}
+    import_nnunet(folder.save(), tmp_path / "run", orientation="RAS")
+    channels = np.moveaxis(plain_scan(scans).get_fdata(dtype=np.float32), 3, 0)
+    for gap in (2.4, 2.39999, 2.40001):
+        for name, channel in zip(("ct", "pet"), channels, strict=True):
+            (tmp_path / f"in/{gap}").mkdir(parents=True, exist_ok=True)
+            header = {"space": "RAS", "space directions": np.diag([0.8, 0.8, gap])}
+            nrrd.write(str(tmp_path / f"in/{gap}/{name}.nrrd"), channel, header)
+    settings = ["data.images.CT={case}/ct.nrrd", "data.images.PET={case}/pet.nrrd"]
+    masks = medtrain.predict(tmp_path / "run", tmp_path / "in", tmp_path / "masks", settings=settings, **ON_A_CPU)
+    # In doubles, 2.4 / 0.8 is just under the ratio from which nnU-Net keeps slices apart.
+    np.testing.assert_array_equal(voxels(masks["2.4"]), voxels(masks["2.39999"]))
+    assert (voxels(masks["2.4"]) != voxels(masks["2.40001"])).any()
 
 
 def test_exports_of_an_ensemble(scans, tmp_path):
     import_nnunet(write_variant("3d_fullres-two_folds", tmp_path / "theirs"), tmp_path / "run")
-    export(tmp_path / "run", tmp_path / "bundle", "bundle")
+    export(tmp_path / "run", tmp_path / "bundle", "bundle", accept="model_orientation")
     run_bundle(tmp_path / "bundle", scans, tmp_path / "found")
     for path in medtrain.predict(tmp_path / "run", scans, tmp_path / "masks", **ON_A_CPU).values():
         np.testing.assert_array_equal(voxels(tmp_path / "found" / path.name), voxels(path))
@@ -153,6 +197,9 @@ class Trap:
         ("plans", {"image_reader_writer": "NaturalImage2DIO"}, "NaturalImage2DIO"),
         ("dataset", {"labels": {"background": 0, "one": 1}}, "does not fit the network .* head"),
         ("dataset", {"labels": {"background": 0, "a": 1, "b": 2, "c": 7}}, "have gaps"),
+        ("arguments", {"n_stages": 10**9}, "the number of stages is 1000000000"),
+        ("arguments", {"n_conv_per_stage": 10**7}, "n_conv_per_stage is 10000000"),
+        ("configuration", {"patch_size": [2**12] * 3}, "no memory would hold"),
         ("weights", {"attention.weight": torch.ones(1)}, "attention.weight.* trainer nnUNetTrainer builds a custom"),
         ("checkpoint", {"init_args": {}}, "lacks 'configuration'"),
     ],
@@ -197,7 +244,9 @@ def test_finding_the_folds(tmp_path):
         import_nnunet(source, tmp_path / "run", **options)
         return sorted(path.parent.name for path in (tmp_path / "run").rglob("model.pt"))
 
-    assert imported(folder.path.parent) == ["fold-0", "fold-2"]
+    for folds, lacks_one in ((["0", "2"], False), ((), True)):
+        assert imported(folder.path.parent, folds=folds, orientation="RAS") == ["fold-0", "fold-2"]
+        assert bool(model_findings([tmp_path / "run"], [], False, ()).refusals) == lacks_one
     assert imported(folder.path / "fold_2") == imported(folder.path, folds=["all"]) == ["run"]
     with pytest.raises(UserError, match="is not an empty folder"):
         import_nnunet(folder.path, tmp_path / "run")

@@ -70,13 +70,18 @@ def test_every_format_in_gives_one_mask_and_every_format_out_one_score(tmp_path,
         (out / "review.csv").unlink()
         medtrain.predict(run, manifest, out, format=kind, skip_existing=True, **ON_A_CPU)
         [read_back] = csv.DictReader((out / "review.csv").read_text(encoding="utf-8-sig").splitlines())
-        assert read_back == row | {"expected_dice": ""}
+        assert read_back == row | dict.fromkeys(["expected_dice", "doubt", "removed_ml"], "")
 
     medtrain.predict(run, manifest, tmp_path / "seg", format="rtstruct", skip_existing=True, **ON_A_CPU)
     assert pydicom.dcmread(tmp_path / "seg/x.dcm").Modality == "RTSTRUCT"
     with pytest.raises(UserError, match="is not DICOM"):
         medtrain.predict(run, others[0], tmp_path / "refused", format="seg", **ON_A_CPU)
     renamed = medtrain.predict(
-        run, root, tmp_path / "other", settings=["data.images.CT={case}/masks/liver.nii"], **ON_A_CPU
+        run,
+        root,
+        tmp_path / "other",
+        settings=["data.images.CT={case}/masks/liver.nii"],
+        accept="mask_as_scan",
+        **ON_A_CPU,
     )
     assert list(renamed) == ["p0", "p1", "p2", "p3"]

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from dataclasses import replace
 
@@ -93,7 +94,11 @@ def test_the_stored_calibration_reaches_the_estimate_and_a_damaged_one_is_named(
     modest = Calibration(dict.fromkeys(names, StructureCalibration(-3.5)), {name: [] for name in names})
     modest.save(run / "calibration.json")
     assert not plain.is_calibrated
-    assert 0 < Predictor(run).segment(*scan).expected_dice < plain.segment(*scan).expected_dice / 2
+    with_none, calibrated = plain.segment(*scan), Predictor(run).segment(*scan)
+    assert with_none.expected_dice is None
+    assert 0 < calibrated.expected_dice < math.exp(-with_none.doubt / 1000) / 2
+    replace(modest, confidence={name: [0.0] for name in names}).save(run / "calibration.json")
+    assert not Predictor(run).is_calibrated
     other = write_run(tmp_path / "other", ONE_LABEL)
     shutil.copy(run / "calibration.json", other)
     with pytest.raises(UserError, match="damaged, or is another run's"):

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
 
 import monai.networks
 import nibabel as nib
@@ -17,13 +17,14 @@ import yaml
 from nibabel import orientations
 from plans import small_plan
 
-from medtrain import RunFailed, UserError, cli, predict
+from medtrain import Predictor, RunFailed, UserError, cli, predict
 from medtrain.config.compose import to_yaml
 from medtrain.config.schema import Config
+from medtrain.export.exporting import export
 from medtrain.files import atomic_write
+from medtrain.findings import read_findings
 from medtrain.imaging.labels import LabelSet
 from medtrain.inference import case_prediction
-from medtrain.inference.review import ReviewTable
 from medtrain.inference.segmenter import Segmenter
 from medtrain.inference.trained import open_runs
 from medtrain.inference.trust import ALWAYS_LOADING, reasons_to_distrust
@@ -69,6 +70,10 @@ def voxels(path):
     return np.asarray(nib.load(path).dataobj)
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
+
+
 def zero_some_weights(path):
     weight = max(torch.load(path, weights_only=True).values(), key=torch.numel).numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weight, bytes(16) + weight[16:]))
@@ -103,7 +108,7 @@ def test_a_mask_overlays_its_scan_in_the_users_values(run, tmp_path, out):
     nib.save(in_metres, tmp_path / "é 1.5.NII")
     written = predict(run, [tmp_path / "scan.nii", tmp_path / "é 1.5.NII"], out)
     assert written == {"scan": out / "scan.nii.gz", "é 1.5": out / "é 1.5.nii.gz"}
-    assert sorted(out.iterdir()) == sorted([*written.values(), out / "review.csv"])
+    assert names_in(out) == ["findings.json", "review.csv", "scan.nii.gz", "é 1.5.nii.gz"]
     mask = nib.load(written["é 1.5"])
     assert (mask.shape, mask.header.get_xyzt_units()[0], mask.get_data_dtype().kind) == (scan.shape, "meter", "u")
     np.testing.assert_allclose(mask.affine, in_metres.affine, atol=1e-8)
@@ -151,13 +156,15 @@ def test_a_manifests_channels_go_by_name_and_its_labels_are_safe(tmp_path, out):
 
     def mask(columns, files, folder=out):
         (tmp_path / "new.csv").write_text(f"case,label,{columns}\np,labels/p.nii.gz,{files}\n")
-        return voxels(predict(run, tmp_path / "new.csv", folder)["p"])
+        return voxels(predict(run, tmp_path / "new.csv", folder, overwrite=True)["p"])
 
     in_order = mask("image_t1,image_t2", "t1.nii,t2.nii")
     np.testing.assert_array_equal(mask("image_t2,image_t1", "t2.nii,t1.nii"), in_order)
     assert (mask("image_t1,image_t2", "t2.nii,t1.nii") != in_order).any()
-    with pytest.raises(UserError, match="the network takes T1, T2"):
-        mask("image_flair,image_t1", "t2.nii,t1.nii")
+    np.testing.assert_array_equal(mask("image_0,image_1", "t1.nii,t2.nii"), in_order)
+    for columns in ("image_flair,image_t1", "image_flair,image_adc"):
+        with pytest.raises(UserError, match="the network takes T1, T2"):
+            mask(columns, "t2.nii,t1.nii")
     with pytest.raises(UserError, match="would overwrite the input"):
         mask("image_t1,image_t2", "t1.nii,t2.nii", tmp_path / "labels")
 
@@ -180,16 +187,16 @@ def test_bad_files_are_reported_and_the_rest_are_written(run, scans, out, capsys
     (scans / "b.nii.gz").write_bytes((scans / "b.nii.gz").read_bytes()[:900])
     write_scan(scans / "b2.nii", affine=np.diag([1e3, 1e3, 1e3, 1]))
     assert cli.run(["predict", str(run), str(scans), "--out", str(out)]) == 2
-    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz", "review.csv"]
+    assert names_in(out) == ["a.nii.gz", "c.nii.gz", "findings.json", "review.csv"]
     message = capsys.readouterr().err
-    assert all(part in message for part in ("2 of 4 cases failed", "b.nii.gz", "Check the units"))
+    assert all(part in message for part in ("2 of 4 cases failed", "b.nii.gz", "--accept spacing_unit"))
 
 
 def test_diverged_weights_write_no_mask(run, scans, out):
     torch.save({"weight": torch.full((3, 1, 3, 3, 3), torch.nan)}, run / "model.pt")
     with pytest.raises(RunFailed, match="NaN or infinite"):
         predict(run, scans, out)
-    assert [path.name for path in out.iterdir()] == ["review.csv"]
+    assert names_in(out) == ["findings.json", "review.csv"]
 
 
 @pytest.mark.parametrize("through_link", [False, True])
@@ -208,16 +215,6 @@ def test_a_manifest_cannot_place_a_mask_outside_the_folder(run, scans, out):
     assert not list(out.parent.glob("escaped*"))
 
 
-def test_only_finished_cases_are_skipped(run, scans, out):
-    predict(run, scans / "a.nii.gz", out, probabilities=True)
-    for name in "ab":
-        (out / f"{name}.nii.gz").write_text("earlier")
-    predict(run, scans, out, probabilities=True, skip_existing=True)
-    assert [(out / f"{name}.nii.gz").read_bytes() == b"earlier" for name in "abc"] == [True, False, False]
-    predict(run, scans, out)
-    assert (out / "a.nii.gz").read_bytes() != b"earlier"
-
-
 @pytest.mark.parametrize("bytes_in_memory", [0, 2**29])
 def test_probabilities_lie_on_the_scan_and_explain_the_mask(run, scans, out, monkeypatch, bytes_in_memory):
     monkeypatch.setattr(case_prediction, "PROBABILITY_BYTES_IN_MEMORY", bytes_in_memory)
@@ -233,7 +230,7 @@ def test_each_option_reaches_the_mask(run, scans, out):
     flags = [[], ["--mirror"], ["--largest-component"], ["--weights", "best"], ["--overlap", "0"]]
     masks = set()
     for flag in flags:
-        assert cli.run(["predict", str(run), str(scans / "a.nii.gz"), "--out", str(out), *flag]) == 0
+        assert cli.run(["predict", str(run), str(scans / "a.nii.gz"), "--out", str(out), "--overwrite", *flag]) == 0
         masks.add(voxels(out / "a.nii.gz").tobytes())
     assert len(masks) == len(flags)
 
@@ -243,13 +240,13 @@ def test_folds_are_averaged_each_with_its_own_normalisation(tmp_path, scans):
     folds = [write_run(tmp_path / f"cv/fold-{fold}", plan, seed=fold) for fold, plan in enumerate(plans)]
     found = []
     for folder in [*folds, tmp_path / "cv"]:
-        predict(folder, scans / "a.nii.gz", tmp_path / "out", probabilities=True)
+        predict(folder, scans / "a.nii.gz", tmp_path / "out", probabilities=True, overwrite=True)
         found.append(voxels(tmp_path / "out/probabilities/a.nii.gz"))
     np.testing.assert_allclose(found[2], (found[0] + found[1]) / 2, atol=1e-6)
 
     finer = write_run(tmp_path / "finer", replace(PLAN, spacing=(1.0, 1.0, 1.0), channel_names=("T2",)), seed=2)
     for runs in ([finer], [tmp_path / "cv", "--ensemble", finer]):
-        words = ["predict", *runs, scans / "a.nii.gz", "--out", tmp_path / "out", "--probabilities"]
+        words = ["predict", *runs, scans / "a.nii.gz", "--out", tmp_path / "out", "--probabilities", "--overwrite"]
         assert cli.run(list(map(str, words))) == 0
         found.append(voxels(tmp_path / "out/probabilities/a.nii.gz"))
     np.testing.assert_allclose(found[4], (found[0] + found[1] + found[3]) / 3, atol=1e-6)
@@ -276,7 +273,7 @@ def test_two_ranks_write_the_same_files_and_survive_a_bad_one(run, scans, tmp_pa
         [sys.executable, "-m", "medtrain", "predict", run, scans, *options], capture_output=True, text=True, timeout=120
     )
     assert (job.returncode, job.stderr.count("b.nii.gz"), job.stdout.count("Wrote 2 masks")) == (2, 1, 1), job.stderr
-    for file in ("review.csv", "a.nii.gz", "c.nii.gz", "probabilities/c.nii.gz"):
+    for file in ("review.csv", "findings.json", "a.nii.gz", "c.nii.gz", "probabilities/c.nii.gz"):
         assert (tmp_path / "two" / file).read_bytes() == (tmp_path / "one" / file).read_bytes()
 
 
@@ -423,49 +420,6 @@ def review(folder, name="review.csv"):
         return {row["case"]: row for row in csv.DictReader(stream)}
 
 
-def test_the_review_has_each_case_with_its_warnings_and_volumes(tmp_path, scans, out, capsys):
-    run = write_run(tmp_path / "run", replace(PLAN, labels=LabelSet({"=1+1": (205,), "b": (850,)}, (205, 850))))
-    nib.save(nib.Nifti1Image(np.zeros((19, 14, 7), np.float32), AFFINE), scans / "007.nii")
-    (scans / "b.nii.gz").write_text("not a scan")
-    with pytest.raises(UserError):
-        predict(run, scans, out)
-    rows = review(out)
-    assert sorted(rows) == ["'007", "a", "b", "c"]
-    expected = [row["expected_dice"] for row in rows.values()]
-    assert expected == sorted(set(expected)) and expected[0] == rows["b"]["expected_dice"] == ""
-    assert list(rows["a"]) == ["case", "warnings", "expected_dice", "'=1+1_ml", "b_ml"]
-    voxel_ml = np.prod(nib.load(out / "a.nii.gz").header.get_zooms()) / 1000
-    assert float(rows["a"]["b_ml"]) == pytest.approx((voxels(out / "a.nii.gz") == 850).sum() * voxel_ml, rel=1e-4)
-    assert rows["b"]["warnings"].startswith("Failed: ") and rows["b"]["b_ml"] == ""
-    assert rows["'007"]["warnings"] == "It is blank: every voxel is 0."
-    assert "Warning: 007: It is blank" in capsys.readouterr().out
-    assert (out / "007.nii.gz").exists()
-    assert cli.run(["evaluate", str(out), str(out), "--out", str(tmp_path / "scores")]) == 0
-
-
-def test_the_review_describes_the_masks_beside_it_after_a_kill(run, scans, out, tmp_path, monkeypatch):
-    other = write_run(tmp_path / "other", seed=1)
-    predict(other, scans, tmp_path / "straight")
-    predict(run, scans, out)
-    assert review(out) != review(tmp_path / "straight")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ReviewTable, "add", Mock(side_effect=KeyboardInterrupt))
-        predict(other, [scans / "a.nii.gz", scans / "b.nii.gz"], out)
-    assert list(review(out)) == ["c"]
-    predict(other, scans / "c.nii.gz", out)
-    predict(other, scans, out, skip_existing=True)
-    assert review(out) == review(tmp_path / "straight")
-    assert not list(out.glob(".*"))
-
-
-def test_a_table_of_the_users_is_not_taken_for_the_review(run, scans, out):
-    out.mkdir()
-    (out / "review.csv").write_text("case,verdict\na,good\n")
-    predict(run, scans, out)
-    assert (out / "review.csv").read_text() == "case,verdict\na,good\n"
-    assert sorted(review(out, "review-2.csv")) == ["a", "b", "c"]
-
-
 def test_what_a_killed_command_left_is_cleared_and_a_running_ones_file_is_not(run, scans, out):
     (out / "probabilities").mkdir(parents=True)
     left = [out / ".a.nii.gz.0123abcd.partial", out / "probabilities/.z.nii.gz.0123abcd.partial"]
@@ -497,7 +451,19 @@ def test_ranks_that_share_a_scan_give_it_up_together(tmp_path, scans, out, jobs)
     nib.save(nib.Nifti1Image(np.zeros((60, 14, 7), np.float32), AFFINE), scans / "d.nii")
     write_scan(scans / "e.nii")
     job = jobs.start(
-        "predict", run, scans, "--out", out, "--nproc", 3, "--threads", 1, "--device", "cpu", "--trust-code"
+        "predict",
+        run,
+        scans,
+        "--out",
+        out,
+        "--nproc",
+        3,
+        "--threads",
+        1,
+        "--device",
+        "cpu",
+        "--trust-code",
+        "--accept=blank_channel",
     )
     assert "1 of 5 cases failed:\n  - d: There is not enough memory" in job.wait(1).output
     assert sorted(path.name[0] for path in out.glob("*.gz")) == list("abce")
@@ -506,13 +472,18 @@ def test_ranks_that_share_a_scan_give_it_up_together(tmp_path, scans, out, jobs)
 @pytest.mark.parametrize(
     ("folds", "split", "lacking"), [([0, 2], None, "fold-1"), ([0, 1], 3, "fold-2"), ([0, 1], 2, None)]
 )
-def test_an_ensemble_with_a_missing_fold_says_so(tmp_path, scans, out, capsys, folds, split, lacking):
+def test_an_ensemble_that_lacks_a_fold_is_refused(tmp_path, scans, out, folds, split, lacking):
     for fold in folds:
         run = write_run(tmp_path / f"cv/fold-{fold}")
     if split:
         (run / "split.json").write_text(str([{}] * split))
-    predict(tmp_path / "cv", scans / "a.nii.gz", out)
-    assert re.findall(r"lacks (\S+),", capsys.readouterr().out) == ([lacking] if lacking else [])
+    if lacking:
+        for refuses in (partial(predict, inputs=scans, out=out), Predictor, partial(export, out=out, format="onnx")):
+            with pytest.raises(UserError, match=f"(?s)lacks {lacking},.*missing_fold"):
+                refuses(tmp_path / "cv")
+        assert not out.exists()
+    predict(tmp_path / "cv", scans / "a.nii.gz", out, accept="missing_fold")
+    assert [each.severity for each in read_findings(out) if each.case is None] == ["accepted"] * bool(lacking)
 
 
 def test_no_module_in_a_run_folder_is_imported_from_inside_it(run, scans, out):

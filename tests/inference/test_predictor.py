@@ -13,6 +13,7 @@ from test_predict import AFFINE, PLAN, review, voxels, write_run, write_scan
 
 import medtrain
 from medtrain import PredictionWarning, Predictor, UserError
+from medtrain.imaging.formats.provenance import is_unedited_result
 
 NOISE = np.random.default_rng(0).random((19, 14, 7), np.float32)
 
@@ -56,9 +57,11 @@ def test_masks_and_findings_are_those_of_predict(run, tmp_path):
             expected = voxels(tmp_path / "out/probabilities" / masks[case].name)
             np.testing.assert_allclose(found.probabilities.dataobj, expected, atol=1e-5)
             assert " ".join(found.warnings) == row["warnings"].removeprefix("'")
-            assert found.expected_dice == pytest.approx(float(row["expected_dice"]), abs=2e-4)
+            assert (found.doubt, found.expected_dice) == (pytest.approx(int(row["doubt"]), rel=0.01), None)
+            assert found.removed_ml == pytest.approx(float(row["removed_ml"]), rel=1e-4) != 0
             assert found.millilitres["label 205"] == pytest.approx(float(row["label 205_ml"]), rel=1e-4)
         nib.save(found.mask, tmp_path / "saved.nii")
+        assert is_unedited_result(tmp_path / "saved.nii")
         assert nib.load(tmp_path / "saved.nii").header.get_xyzt_units() == written.header.get_xyzt_units()
 
 
@@ -79,13 +82,15 @@ def test_arrays_and_lists_of_channels_give_the_mask_of_the_image(tmp_path):
 
 
 def test_every_scan_gets_its_warning_at_the_callers_line(run):
-    predictor = Predictor(run)
+    with pytest.raises(UserError, match='accept="blank_channel"'):
+        Predictor(run)(np.zeros_like(NOISE), AFFINE)
+    predictor = Predictor(run, accept=["blank_channel"])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         for _ in range(2):
             predictor(np.zeros_like(NOISE), AFFINE)
-    seen = [(each.category, str(each.message), each.filename) for each in caught]
-    assert seen == [(PredictionWarning, "It is blank: every voxel is 0.", __file__)] * 2
+    seen = [(each.category, str(each.message)[:11], each.filename) for each in caught]
+    assert seen == [(PredictionWarning, "It is blank", __file__)] * 2
 
 
 def test_input_that_does_not_place_its_voxels_is_refused(run, tmp_path):

@@ -236,3 +236,20 @@ def test_a_cache_folder_that_cannot_be_used_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot create the cache folder"):
         cache_root(DataConfig(cache_dir=str(tmp_path / "file/cache")))
+
+
+@pytest.mark.parametrize(
+    ("mode", "other_file", "closed"),
+    [(None, False, "."), (0o755, False, "."), (0o755, True, "cases"), (0o2775, False, None)],
+)
+def test_only_its_owner_reads_a_cache_unless_its_folder_is_shared(tmp_path, mode, other_file, closed):
+    root = tmp_path / "cache"
+    if mode:  # As an earlier release left it.
+        (root / "cases").mkdir(parents=True)
+        for folder in (root, root / "cases"):
+            folder.chmod(mode)
+    if other_file:
+        (root / "notes.txt").touch()
+    cache_root(DataConfig(cache_dir=str(root)))
+    is_closed = {name: (root / name).exists() and not (root / name).stat().st_mode & 0o077 for name in (".", "cases")}
+    assert [name for name in is_closed if is_closed[name]] == ([closed] if closed else [])

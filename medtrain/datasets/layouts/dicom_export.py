@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
+from medtrain.datasets.layouts.series_names import tagged
 from medtrain.errors import UserError
 from medtrain.findings import Code, Findings
 from medtrain.imaging.archives import is_archive
@@ -251,7 +252,7 @@ def _file_of(series: Series) -> Path:
 
 
 def _names(root: Path, scans: Sequence[Series]) -> list[str]:
-    """Each scan is named by as many of its folders as tell it from the others, and by a number if none does."""
+    """Each scan is named by as many of its folders as tell it from the others, and by its UID's hash if none does."""
     paths = [_folder_of(series).relative_to(root).parts for series in scans]
     sharing = Counter(parts[:depth] for parts in paths for depth in range(len(parts) + 1))
     names = []
@@ -260,8 +261,7 @@ def _names(root: Path, scans: Sequence[Series]) -> list[str]:
         is_generic = not parts or _GENERIC_FOLDER.fullmatch(parts[0])
         shown = [series_name(root), *(parts[:depth] if len(scans) > 1 else ())] if is_generic else parts[:depth]
         names.append("_".join(shown))
-    repeats, seen = Counter(names), Counter[str]()
-    for index, name in enumerate(names):
-        seen[name] += 1
-        names[index] = f"{name}_{seen[name]}" if repeats[name] > 1 else name
+    repeats = Counter(names)
+    for index, (name, series) in enumerate(zip(names, scans, strict=True)):
+        names[index] = tagged(name, series.first.series) if repeats[name] > 1 else name
     return names

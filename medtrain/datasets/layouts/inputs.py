@@ -1,13 +1,13 @@
 """The scans that a prediction is given: files, folders, patterns and manifests."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
-from medtrain.datasets.findings import Findings
 from medtrain.datasets.layouts.folders import (
     by_name,
     channel_case,
@@ -21,6 +21,8 @@ from medtrain.datasets.layouts.patterns import Patterns, pattern_cases, split_pa
 from medtrain.datasets.locate import missing_path, split_channel
 from medtrain.datasets.records import field_key
 from medtrain.errors import UserError
+from medtrain.findings import Code, Finding, Findings, Refused
+from medtrain.imaging.archives import is_archive
 from medtrain.imaging.filenames import (
     EXTENSIONS,
     case_name,
@@ -33,28 +35,31 @@ from medtrain.imaging.filenames import (
 )
 from medtrain.text import counted, some
 
+_UNNAMED = re.compile(r"(channel|image|img)?\d*")
+
 
 def find_inputs(
     paths: Sequence[Path],
     channels: int,
     channel_names: Sequence[str] = (),
     config: DataConfig | None = None,
-    warnings: list[str] | None = None,
+    findings: Findings | None = None,
 ) -> list[Case]:
-    """The scans in name order, for a network that takes `channels` channels. What is passed over goes to `warnings`.
+    """The scans in name order, for a network that takes `channels` channels. What is passed over goes to `findings`.
 
     A case whose files are broken, too few or too many is returned all the same, so that it fails alone when read.
     A manifest whose columns have the network's `channel_names` may list them in any order. A folder is searched with
     the patterns in `config`, where they fit.
     """
-    config, findings = config or DataConfig(), Findings()
+    config, findings = config or DataConfig(), Findings() if findings is None else findings
+    channel_names = _told_apart(channel_names, config)
     files: list[Path] = []
     cases: list[Case] = []
     for path in (path.absolute() for path in paths):
         if found := split_pattern(path):
             fitting = pattern_cases(found[0], Patterns({"image": found[1]}), findings)
             if not fitting:
-                findings.faults.append(f"No scan fits {path}. Check the pattern.")
+                findings.fault(f"No scan fits {path}. Check the pattern.")
             cases += fitting
         elif not os.path.lexists(path):
             raise missing_path(path, "The input")
@@ -66,18 +71,23 @@ def find_inputs(
             cases += _listed_inputs(path, channel_names)
         else:
             files.append(path)
-    cases += _series_of(list(filter(is_dicom, files)))
+    cases += _series_of(list(filter(is_dicom, files)), channel_names, config)
     cases += _grouped_inputs([file for file in dict.fromkeys(files) if not is_dicom(file)], channels)
     # A single folder with no clear choice of series stays as it is, and fails alone when it is read.
     for index, case in enumerate(cases):
         chosen = with_chosen_series([case], channel_names, config, findings if len(case.images) > 1 else Findings())
         cases[index] = chosen[0] if chosen else case
     named = by_name(dict.fromkeys(cases), findings)
-    if findings.faults:
-        raise UserError("\n".join(dict.fromkeys(findings.faults)))
-    if warnings is not None:
-        warnings += findings.warnings
+    findings.raise_refusals(accept_by="--accept {}")
     return list(named.values())
+
+
+def _told_apart(channel_names: Sequence[str], config: DataConfig) -> Sequence[str]:
+    """nnU-Net names a channel after its normalisation, so a PET may be a second "CT". Such channels go by order."""
+    if len(set(map(field_key, channel_names))) == len(channel_names):
+        return channel_names
+    given = list(config.series or config.images or ())
+    return given if len(given) == len(channel_names) else [f"channel_{number}" for number in range(len(channel_names))]
 
 
 def _in_folder(
@@ -86,7 +96,11 @@ def _in_folder(
     """The cases that a layout shows, or else the loose files."""
     if config.images and (cases := _by_patterns(folder, _patterns_of(config, channel_names), findings)):
         return cases, []
-    findings.warnings += skipped_images(folder)
+    zipped = [entry for entry in list_folder(folder) if is_archive(entry) and is_dicom(entry)]
+    if zipped and not list_volumes(folder) and not holds_dicom(folder):
+        return [], zipped
+    for skipped in skipped_images(folder):
+        findings.add(Code.FILES_LEFT_OUT, skipped)
     files = [file for file in list_volumes(folder) if not is_dicom(file)]
     # The loose files of a one-channel network are scans in their own right, whatever they are called.
     if not files or len(channel_names) > 1:
@@ -95,7 +109,8 @@ def _in_folder(
             return cases, []
     if files:
         if any(is_dicom(entry) and (entry.is_file() or holds_dicom(entry)) for entry in list_folder(folder)):
-            findings.warnings.append(f"The DICOM files in {folder} are passed over. Name their folder to predict them.")
+            message = f"The DICOM files in {folder} are passed over."
+            findings.add(Code.FILES_LEFT_OUT, message, "Name their folder to predict them.")
         return [], files
     if holds_dicom(folder):
         from medtrain.datasets.layouts.dicom_export import DicomExport, selectors_for
@@ -114,14 +129,9 @@ def _known_case(folder: Path, channel_names: Sequence[str]) -> Patterns | None:
 
 
 def _patterns_of(config: DataConfig, channel_names: Sequence[str]) -> Patterns:
-    images = config.images or {}
-    if sorted(images) == sorted(channel_names):
-        images = {name: images[name] for name in channel_names}
-    elif any(name in channel_names and name != own for name, own in zip(images, channel_names, strict=False)):
-        raise UserError(
-            f"data.images has {some(images)}, and the network takes {some(channel_names)}. Use those names."
-        )
-    return Patterns(images, config.masks)
+    images = list((config.images or {}).items())
+    order = _channel_order("data.images", [name for name, _ in images], channel_names) or range(len(images))
+    return Patterns(dict(images[position] for position in order), config.masks)
 
 
 def _by_patterns(folder: Path, patterns: Patterns, findings: Findings) -> list[Case]:
@@ -136,26 +146,25 @@ def _by_patterns(folder: Path, patterns: Patterns, findings: Findings) -> list[C
         cases = [
             case for case in cases if any(image.is_relative_to(folder) and image.exists() for image in case.images)
         ]
-        if cases or found.faults:
-            findings.faults += found.faults
-            findings.warnings += found.warnings if root == folder else []
+        if cases or found.refusals:
+            findings.extend(found if root == folder else found.refusals)
             return cases
     return []
 
 
-def _series_of(files: list[Path]) -> list[Case]:
+def _series_of(files: list[Path], channel_names: Sequence[str], config: DataConfig) -> list[Case]:
     """A case for each series that the files belong to: a shell pattern gives every slice."""
     if not files:
         return []
-    from medtrain.datasets.layouts.dicom_export import file_cases
+    from medtrain.datasets.layouts.dicom_export import file_cases, selectors_for
 
-    return file_cases(files)
+    return file_cases(files, selectors_for(config.series, channel_names))
 
 
 def _listed_inputs(path: Path, channel_names: Sequence[str]) -> list[Case]:
     findings = Findings()
     manifest, _ = read_manifest(path, findings)
-    findings.raise_faults(path)
+    findings.raise_refusals(path)
     cases = manifest.sides["test"] or manifest.sides["train"] + manifest.sides["val"]
     if not cases:
         raise UserError(f"{path} lists no scans. Give the folder that holds them.")
@@ -166,16 +175,19 @@ def _listed_inputs(path: Path, channel_names: Sequence[str]) -> list[Case]:
     ]
 
 
-def _channel_order(path: Path, listed: Sequence[str], trained: Sequence[str]) -> list[int]:
-    """The column of each of the network's channels, or nothing where the columns are to be taken as they come."""
-    columns, wanted = ([field_key(name) for name in names] for names in (listed, trained))
-    if sorted(set(columns)) == sorted(wanted):
-        return [columns.index(name) for name in wanted]
-    if any(column != name and column in wanted for column, name in zip(columns, wanted, strict=False)):
-        raise UserError(
-            f"{path} has the channels {some(listed)}, and the network takes {some(trained)}. "
-            "Give the columns those names."
-        )
+def _channel_order(source: object, listed: Sequence[str], trained: Sequence[str]) -> list[int]:
+    """Where each of the network's channels is listed, or nothing if they are to be taken as they come.
+
+    That is so only where names can say nothing: there is one channel, or those of either side are mere numbers.
+    """
+    given, wanted = ([field_key(name) for name in names] for names in (listed, trained))
+    if sorted(set(given)) == sorted(wanted):
+        return [given.index(name) for name in wanted]
+    are_named = all(not all(map(_UNNAMED.fullmatch, names)) and len(names) > 1 for names in (given, wanted))
+    if are_named or any(own != name and own in wanted for own, name in zip(given, wanted, strict=False)):
+        message = f"{source} has the channels {some(listed)}, and the network takes {some(trained)}."
+        finding = Finding(Code.CHANNEL_NAMES, message, "Give them those names.")
+        raise Refused(finding.text, [finding])
     return []
 
 
