@@ -17,5 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
             from medtrain.training.experiment import using_cache
 
         with using_cache(config.data):
-            return int(any(finding.grade == "FAIL" for finding in examine(config, fresh_process=True)))
+            return int(any(verdict.grade == "FAIL" for verdict in examine(config, fresh_process=True)))
     return 0

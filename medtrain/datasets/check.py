@@ -156,8 +156,7 @@ def _note_label_doubts(values: Mapping[str, Iterable[int]], labels: LabelSet, sp
         message = f"No training case has a voxel of {some(absent)}, so the network cannot learn that."
         findings.add(Code.UNTRAINED_LABEL, message)
     if empty := [name for name, found in values.items() if set(found) <= {0, labels.ignore}]:
-        message = f"The label is empty in {counted(len(empty), 'case')}: {some(empty)}."
-        findings.add(Code.EMPTY_LABEL, message, case=empty[0] if len(empty) == 1 else None)
+        findings.add(Code.EMPTY_LABEL, f"The label is empty in {counted(len(empty), 'case')}: {some(empty)}.")
     if (order := labels.painting_order()) != sorted(order):
         names = [list(labels.structures)[position] for position in order]
         findings.add(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from medtrain.config.schema import Config
 from medtrain.distributed.world import World
-from medtrain.doctor.findings import Finding
+from medtrain.doctor.verdicts import Verdict
 from medtrain.planning.plan import Plan
 from medtrain.training.experiment import versions
 from medtrain.training.run import describe_ranks
@@ -19,31 +19,31 @@ _BATCHES_PER_WORKER = 3
 _GB = 1e9
 
 
-def check_environment(config: Config, plan: Plan, world: World) -> list[Finding]:
+def check_environment(config: Config, plan: Plan, world: World) -> list[Verdict]:
     return [
-        Finding("ok", "ranks", describe_ranks(world)),
-        Finding("ok", "versions", ", ".join(f"{name} {number}" for name, number in versions().items())),
+        Verdict("ok", "ranks", describe_ranks(world)),
+        Verdict("ok", "versions", ", ".join(f"{name} {number}" for name, number in versions().items())),
         _shared_memory(config, plan, world),
         _run_folder(Path(config.run.dir or "runs").absolute(), world),
     ]
 
 
-def _shared_memory(config: Config, plan: Plan, world: World) -> Finding:
+def _shared_memory(config: Config, plan: Plan, world: World) -> Verdict:
     if not _SHARED_MEMORY.is_dir():
-        return Finding("ok", "shared memory", "this system sets it no size")
+        return Verdict("ok", "shared memory", "this system sets it no size")
     patches = math.ceil(plan.batch_size / world.size) * world.ranks_on_host
     batch_bytes = patches * (plan.network_channels + 1) * math.prod(plan.patch_size) * 4
     needed = batch_bytes * loader_workers(config, world) * _BATCHES_PER_WORKER
     free = min(world.gather(shutil.disk_usage(_SHARED_MEMORY).free))
     text = f"{free / _GB:.2f} GB free, {needed / _GB:.2f} GB needed by loader workers"
     if needed > free:
-        return Finding(
+        return Verdict(
             "FAIL", "shared memory", text, "Enlarge /dev/shm (docker run --shm-size), or lower data.workers."
         )
-    return Finding("ok", "shared memory", text)
+    return Verdict("ok", "shared memory", text)
 
 
-def _run_folder(folder: Path, world: World) -> Finding:
+def _run_folder(folder: Path, world: World) -> Verdict:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     with ExitStack() as stack:
 
@@ -55,13 +55,13 @@ def _run_folder(folder: Path, world: World) -> Finding:
 
         mark = world.on_main(leave_mark)
         if mark is None:
-            return Finding("FAIL", "run folder", f"rank 0 cannot write in {existing}", "Choose another run.dir.")
+            return Verdict("FAIL", "run folder", f"rank 0 cannot write in {existing}", "Choose another run.dir.")
         blind = [str(rank) for rank, sees in enumerate(world.gather(Path(mark).exists())) if not sees]
     if blind:
-        return Finding(
+        return Verdict(
             "FAIL",
             "run folder",
             f"rank {', '.join(blind)} does not see {folder}, so a job that restarts with rank 0 there cannot resume",
             "Put run.dir on a file system that all hosts share.",
         )
-    return Finding("ok", "run folder", f"all ranks see {folder}; {shutil.disk_usage(existing).free / _GB:.0f} GB free")
+    return Verdict("ok", "run folder", f"all ranks see {folder}; {shutil.disk_usage(existing).free / _GB:.0f} GB free")

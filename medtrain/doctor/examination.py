@@ -21,8 +21,8 @@ from medtrain.distributed.placement import LAUNCHER_VARIABLES, environment_with
 from medtrain.distributed.signals import die_with_parent
 from medtrain.distributed.world import World
 from medtrain.doctor.environment import check_environment
-from medtrain.doctor.findings import Finding, show, some_of
 from medtrain.doctor.trial import HALFWAY, STEPS, Observations, Trial
+from medtrain.doctor.verdicts import Verdict, show, some_of
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import checksum
 from medtrain.training.budget import plan_together
@@ -34,14 +34,14 @@ from medtrain.training.sizing import BatchTooLarge, require_room_for_batch
 _ROUNDING = {"cpu": 1e-3, "cuda": 3e-2}
 
 
-def examine(config: Config, fresh_process: bool = False) -> list[Finding]:
+def examine(config: Config, fresh_process: bool = False) -> list[Verdict]:
     config = deepcopy(config)
     if config.launch.nproc is None and device_type(config.launch) == "cpu":
         config.launch.nproc = 2  # One rank would leave nothing to compare.
     return launch(partial(_examine_rank, config), config.launch, fresh_process)
 
 
-def _examine_rank(config: Config, world: World) -> list[Finding]:
+def _examine_rank(config: Config, world: World) -> list[Verdict]:
     dataset = open_dataset_together(config, world)
     config = at_moment(config, world.on_main(datetime.now))
     plan = plan_together(config, dataset, world)
@@ -61,16 +61,16 @@ def _examine_rank(config: Config, world: World) -> list[Finding]:
         has_checkpoint = world.on_main(lambda: _copy_halfway(RunDir(scratch / "straight"), RunDir(scratch / "resumed")))
         resumed = trial.run(scratch / "resumed", world) if has_checkpoint else None
         writes_input = any(world.gather(straight.writes_input))
-        findings = [
+        verdicts = [
             world.on_main(lambda: _against_one_rank(trial, straight, scratch / "alone", world)),
             _against_resumed(straight, resumed, world),
-            *_handler_findings(straight, resumed or straight),
-            *_network_findings(straight, writes_input),
+            *_handler_verdicts(straight, resumed or straight),
+            *_network_verdicts(straight, writes_input),
         ]
-    show(findings)
-    failed = sum(finding.grade == "FAIL" for finding in environment + findings)
+    show(verdicts)
+    failed = sum(verdict.grade == "FAIL" for verdict in environment + verdicts)
     console.say(f"{failed} of the checks failed." if failed else "All checks passed.", style="bold")
-    return world.on_main(lambda: environment + findings)
+    return world.on_main(lambda: environment + verdicts)
 
 
 def _copy_halfway(source: RunDir, target: RunDir) -> bool:
@@ -90,10 +90,10 @@ def _run_alone(trial: Trial, folder: Path, parent: int) -> Observations | None:
         return None
 
 
-def _against_one_rank(trial: Trial, together: Observations, folder: Path, world: World) -> Finding:
+def _against_one_rank(trial: Trial, together: Observations, folder: Path, world: World) -> Verdict:
     topic = "many ranks against one"
     if world.size == 1:
-        return Finding("note", topic, "not compared, as there is one rank", "Run the doctor on the job's own ranks.")
+        return Verdict("note", topic, "not compared, as there is one rank", "Run the doctor on the job's own ranks.")
     # A process of its own, where the user's code finds no process group.
     context = multiprocessing.get_context("spawn")
     with environment_with(dict.fromkeys(LAUNCHER_VARIABLES)), ProcessPoolExecutor(1, context) as pool:
@@ -104,20 +104,20 @@ def _against_one_rank(trial: Trial, together: Observations, folder: Path, world:
         alone = job.result()
     except Exception as error:
         fix = "Guard each use of torch.distributed with dist.is_initialized()."
-        return Finding("FAIL", topic, f"the config fails in one process: {error}", fix)
+        return Verdict("FAIL", topic, f"the config fails in one process: {error}", fix)
     if alone is None:
-        return Finding("note", topic, "not compared: one device cannot hold the batch", "Try a smaller batch here.")
+        return Verdict("note", topic, "not compared: one device cannot hold the batch", "Try a smaller batch here.")
     distance = _distance(together.first_gradient, alone.first_gradient)
     text = f"the first gradient on {world.size} ranks differs from one process's by {distance:.1e} of its size"
     if trial.config.trainer.exact and checksum(together.weights) != checksum(alone.weights):
         fix = "Look for code that depends on the rank, or on state that is kept outside buffers."
-        return Finding("FAIL", topic, f"the weights are not bit-identical, and {text}", fix)
+        return Verdict("FAIL", topic, f"the weights are not bit-identical, and {text}", fix)
     if distance <= _ROUNDING[world.device.type]:
-        return Finding("ok", topic, text)
+        return Verdict("ok", topic, text)
     if alone.draws_random_numbers:
         fix = "Set trainer.exact=true, which gives each sample its own random numbers."
-        return Finding("note", topic, f"{text}; the network draws random numbers, so that may be all", fix)
-    return Finding(
+        return Verdict("note", topic, f"{text}; the network draws random numbers, so that may be all", fix)
+    return Verdict(
         "FAIL",
         topic,
         text,
@@ -136,17 +136,17 @@ def _distance(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) ->
     return float(apart / max(float(size), 1e-300)) ** 0.5
 
 
-def _against_resumed(straight: Observations, resumed: Observations | None, world: World) -> Finding:
+def _against_resumed(straight: Observations, resumed: Observations | None, world: World) -> Verdict:
     topic = "resumed against straight"
     if resumed is None:
-        return Finding("note", topic, "not compared: a handler stopped the run first", "Run the doctor without it.")
+        return Verdict("note", topic, "not compared: a handler stopped the run first", "Run the doctor without it.")
     distance = _distance(resumed.weights, straight.weights)
     if distance == 0:
-        return Finding("ok", topic, "the weights are bit-identical")
+        return Verdict("ok", topic, "the weights are bit-identical")
     text = f"the weights differ by {distance:.1e} of their size"
     if world.device.type == "cuda" and distance <= _ROUNDING["cuda"]:
-        return Finding("note", topic, f"{text}, as a GPU's rounding may", "Set trainer.exact=true for a strict check.")
-    return Finding(
+        return Verdict("note", topic, f"{text}, as a GPU's rounding may", "Set trainer.exact=true for a strict check.")
+    return Verdict(
         "FAIL",
         topic,
         text,
@@ -155,20 +155,20 @@ def _against_resumed(straight: Observations, resumed: Observations | None, world
     )
 
 
-def _handler_findings(straight: Observations, resumed: Observations) -> list[Finding]:
-    findings = []
+def _handler_verdicts(straight: Observations, resumed: Observations) -> list[Verdict]:
+    verdicts = []
     for name, state in straight.handler_states.items():
         if checksum(state) != checksum(resumed.handler_states[name]):
             fix = "Have load_state_dict restore all that state_dict returns. Times of day may differ harmlessly."
-            findings.append(Finding("note", f"handlers.{name}", "its state after a resume is not the same", fix))
+            verdicts.append(Verdict("note", f"handlers.{name}", "its state after a resume is not the same", fix))
     for name, counters in straight.handler_counters.items():
         if lost := [key for key, value in counters.items() if resumed.handler_counters[name].get(key) != value]:
             fix = "Give it state_dict and load_state_dict."
-            findings.append(Finding("note", f"handlers.{name}", f"a resume loses its {some_of(lost)}", fix))
-    return findings
+            verdicts.append(Verdict("note", f"handlers.{name}", f"a resume loses its {some_of(lost)}", fix))
+    return verdicts
 
 
-def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
+def _network_verdicts(seen: Observations, writes_input: bool) -> list[Verdict]:
     return [
         _input_mutation(writes_input),
         _unused_parameters(seen.unused),
@@ -177,35 +177,35 @@ def _network_findings(seen: Observations, writes_input: bool) -> list[Finding]:
     ]
 
 
-def _input_mutation(writes_input: bool) -> Finding:
+def _input_mutation(writes_input: bool) -> Verdict:
     if not writes_input:
-        return Finding("ok", "input mutation", "the network leaves its input alone")
+        return Verdict("ok", "input mutation", "the network leaves its input alone")
     text = "the network writes into its input; that is safe here, where it gets a copy"
     fix = "Clone the input in forward before you use this network in other code."
-    return Finding("note", "input mutation", text, fix)
+    return Verdict("note", "input mutation", text, fix)
 
 
-def _unused_parameters(names: set[str]) -> Finding:
+def _unused_parameters(names: set[str]) -> Verdict:
     if not names:
-        return Finding("ok", "unused parameters", "every parameter gets a gradient")
+        return Verdict("ok", "unused parameters", "every parameter gets a gradient")
     text = f"no gradient reached {some_of(names)} in {STEPS} steps"
     fix = "If they should learn, use them in forward; otherwise remove or freeze them."
-    return Finding("note", "unused parameters", text, fix)
+    return Verdict("note", "unused parameters", text, fix)
 
 
-def _drifting_buffers(names: set[str]) -> Finding:
+def _drifting_buffers(names: set[str]) -> Verdict:
     if not names:
-        return Finding("ok", "buffers", "equal on all ranks")
+        return Verdict("ok", "buffers", "equal on all ranks")
     text = f"the ranks drift apart in {some_of(names)}, and only rank 0's values are kept"
     fix = "Update them from values that all ranks share, or use BatchNorm3d, which is synchronised."
-    return Finding("FAIL", "buffers", text, fix)
+    return Verdict("FAIL", "buffers", text, fix)
 
 
-def _drifting_weights(names: set[str]) -> Finding:
+def _drifting_weights(names: set[str]) -> Verdict:
     if not names:
-        return Finding("ok", "weights", "equal on all ranks")
+        return Verdict("ok", "weights", "equal on all ranks")
     fix = (
         "A handler that changes weights or the learning rate must do the same on every rank: remove its "
         "`rank_zero`, and any test of the rank."
     )
-    return Finding("FAIL", "weights", f"the ranks drift apart in {some_of(names)}", fix)
+    return Verdict("FAIL", "weights", f"the ranks drift apart in {some_of(names)}", fix)

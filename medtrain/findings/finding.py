@@ -1,5 +1,6 @@
 """A finding, and their collection in one pass, so that nobody has to fix a dataset one run at a time."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,8 +36,11 @@ class Finding:
         return f"{self.message} {self.remedy}".strip()
 
     def __str__(self) -> str:
-        names_case = self.case is None or self.case in self.message
-        return self.text if names_case else f"Case {self.case}: {self.text}"
+        if self.case is None:
+            return self.text
+        # As a case or in a path, since a short name may also be a word or a number of the sentence.
+        is_named = re.search(rf"(?:[Cc]ase |/){re.escape(self.case)}(?![^\W_])", self.message)
+        return self.text if is_named else f"Case {self.case}: {self.text}"
 
 
 class Refused(UserError):

@@ -11,6 +11,7 @@ from medtrain.screening.comparison import (
     Scaling,
     content_findings,
     geometry_findings,
+    impossible_size,
     intensity_findings,
     structure_findings,
     units_finding,
@@ -70,7 +71,9 @@ def _odd_cases(
         return []
     scans = {name: ScanMeasures.of_case(case) for name, case in cases.items()}
     masks = {name: structures_of_case(case, labels) for name, case in cases.items()}
-    core = Profile.of(list(scans.values()), list(masks.values()), core=True)
+    # Cases of an impossible size are no measure for the rest, even as the majority.
+    possible = [name for name, scan in scans.items() if not any(impossible_size(scan, is_of_body=False))] or list(scans)
+    core = Profile.of([scans[name] for name in possible], [masks[name] for name in possible], core=True)
     found = []
     for name, scan in scans.items():
         geometry = list(geometry_findings(scan, core, OTHERS))

@@ -82,7 +82,7 @@ def test_a_case_that_may_be_right_is_only_named(tmp_path, doubt):
 
 @pytest.mark.parametrize(
     ("mistake", "edited"),
-    [("shifted", 3), ("255", 4), ("label as channel", 8), ("copied channel", 8), ("blank channel", 5)],
+    [("shifted", 3), ("255", 4), ("label as channel", 8), ("copied channel", 8), ("blank channel", 5), ("metres", 5)],
 )
 def test_a_mistake_is_refused_however_many_cases_have_it(tmp_path, mistake, edited):
     channels, edit, code = MISTAKES[mistake]

@@ -11,18 +11,18 @@ _LISTED = 4
 
 
 @dataclass(frozen=True)
-class Finding:
+class Verdict:
     grade: Literal["ok", "note", "FAIL"]
     topic: str
     text: str
     fix: str = ""
 
 
-def show(findings: Iterable[Finding]) -> None:
-    for finding in findings:
-        console.say(f"{finding.grade:<5} {finding.topic}: {finding.text}", style=_STYLES[finding.grade])
-        if finding.fix:
-            console.say(f"      Fix: {finding.fix}")
+def show(verdicts: Iterable[Verdict]) -> None:
+    for verdict in verdicts:
+        console.say(f"{verdict.grade:<5} {verdict.topic}: {verdict.text}", style=_STYLES[verdict.grade])
+        if verdict.fix:
+            console.say(f"      Fix: {verdict.fix}")
 
 
 def some_of(names: Iterable[str]) -> str:
