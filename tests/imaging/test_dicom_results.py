@@ -28,6 +28,8 @@ REGIONS = LabelSet({"liver": (2, 3), "tumour": (3,)}, (2, 3))
 def grid(tmp_path):
     files = save_series(tmp_path / "ct", scan())
     edit(files[3], LossyImageCompression="01", LossyImageCompressionRatio=8, LossyImageCompressionMethod="ISO_15444_1")
+    with pytest.warns(UserWarning, match="Invalid value"):
+        edit(files[0], PatientAge="0Y")
     return read_grid(tmp_path / "ct", OPTIONS)
 
 

@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import IO, Any, cast
 
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
+from pydicom import DataElement, Dataset, FileMetaDataset, config, dcmwrite, uid
 from pydicom.multival import MultiValue
+from pydicom.valuerep import validate_value
 
 from medtrain import __version__
 from medtrain.errors import UserError
@@ -27,6 +28,11 @@ _ALWAYS_COPIED = (
     *("StudyID", "AccessionNumber", "ReferringPhysicianName", "FrameOfReferenceUID", "PositionReferenceIndicator"),
 )
 _COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription", "PatientAge", "PatientSize", "PatientWeight")
+_IDENTIFIERS = (
+    *("PatientName", "PatientID", "IssuerOfPatientID", "PatientBirthDate"),
+    *("AccessionNumber", "StudyInstanceUID", "FrameOfReferenceUID"),
+)
+"""Copied even if they break the standard. Any other such value is left out, so that the result does not."""
 
 
 class DerivedObject(StructureFormat, ResultFormat):
@@ -155,7 +161,7 @@ def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:
     with parsing(path):
         source.decode()
         for keyword in (*_ALWAYS_COPIED, *_COPIED_IF_PRESENT):
-            if keyword in source:
+            if keyword in source and (keyword in _IDENTIFIERS or _is_valid(source[keyword])):
                 dataset[keyword] = source[keyword]
             elif keyword in _ALWAYS_COPIED:
                 setattr(dataset, keyword, None)
@@ -164,6 +170,14 @@ def new_object(sop_class: str, modality: str, grid: Grid) -> Dataset:
         if not dataset.get(keyword):
             setattr(dataset, keyword, uid.generate_uid(prefix=None))
     return dataset
+
+
+def _is_valid(element: DataElement) -> bool:
+    try:
+        validate_value(element.VR, "" if element.is_empty else str(element.value), config.RAISE)
+    except ValueError:
+        return False
+    return True
 
 
 def save(stream: IO[bytes], dataset: Dataset, syntax: uid.UID) -> None:

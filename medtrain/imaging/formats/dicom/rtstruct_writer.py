@@ -83,13 +83,14 @@ def _contour_items(mask: np.ndarray, slices: list[Slice]) -> list[Dataset]:
         to_patient = LPS_TO_RAS @ plane.affine(plane.normal)
         for polygon in outline(mask[..., level]):
             points = apply_affine(to_patient, np.pad(polygon, ((0, 0), (0, 1))))
-            items.append(
-                item(
-                    ContourImageSequence=[slice_reference(slices[level])],
-                    ContourGeometricType="CLOSED_PLANAR",
-                    NumberOfContourPoints=len(points),
-                    ContourData=[f"{coordinate:.9g}" for coordinate in points.round(5).ravel()],
-                )
+            contour = item(
+                ContourImageSequence=[slice_reference(slices[level])],
+                ContourGeometricType="CLOSED_PLANAR",
+                NumberOfContourPoints=len(points),
             )
+            # As bytes, since pydicom would make an object of each number. The implicit syntax does not store the VR.
+            text = "\\".join(f"{coordinate:.9g}" for coordinate in points.round(5).ravel().tolist())
+            contour.add_new("ContourData", "OB", (text + " " * (len(text) % 2)).encode())
+            items.append(contour)
         heartbeat.beat()
     return items
