@@ -96,6 +96,11 @@ class RawDice:
         return 1 - (2 * (logits * wanted).sum((2, 3, 4)) / (logits + wanted).sum((2, 3, 4))).mean()
 
 
+class Negated:
+    def __call__(self, logits, target):
+        return -nn.functional.cross_entropy(logits, target[:, 0].long())
+
+
 class FlipAndRename:
     def __call__(self, sample):
         if np.random.random() < 0.5:

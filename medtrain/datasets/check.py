@@ -10,6 +10,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case, Dataset, Split
 from medtrain.datasets.declarations import declared_labels, discovered_labels
 from medtrain.datasets.layouts import read_layout
+from medtrain.datasets.layouts.series_names import as_in_stored_splits
 from medtrain.datasets.references import name_structures, with_overlaps
 from medtrain.datasets.splits.choice import choose_splits
 from medtrain.datasets.splits.history import History
@@ -39,7 +40,7 @@ def check_dataset(
     layout = read_layout(root, config, findings)
     if not layout.cases:
         findings.raise_refusals(root)
-    cases, labels = layout.cases, None
+    cases, labels = as_in_stored_splits(layout.cases, history.stored_splits), None
     splits: tuple[Split, ...] = ()
     with findings.collecting():
         labels = declared_labels(layout.declaration, config.labels, config.ignore_label)

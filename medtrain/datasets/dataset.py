@@ -108,7 +108,3 @@ class Dataset:
     findings: tuple[Finding, ...]
     inherited: tuple["TrainingSet", ...] = ()
     """What trained the weights of `trainer.init_from`."""
-
-    @property
-    def warnings(self) -> tuple[str, ...]:  # TRANSITIONAL
-        return tuple(map(str, self.findings))

@@ -15,7 +15,7 @@ from medtrain.datasets.splits.trained_on import label_digest
 from medtrain.errors import UserError
 from medtrain.findings import Code, Finding, Findings
 from medtrain.imaging.content import content_box
-from medtrain.imaging.volumes import ReadOptions, Volume, read_image
+from medtrain.imaging.volumes import ReadOptions, Volume, missed_labels, read_image
 
 _SAMPLE_SIZE = 200
 _SAMPLE_POOL = 100_000
@@ -94,7 +94,8 @@ def _measure(case: Case, image: Volume, label: Volume, ignore: int | None) -> Ch
         scan_digest=hashlib.sha256(image.voxels.data).hexdigest(),
         label_digest=label_digest(label.voxels),
     )
-    return CheckedCase(stats, (*image.notes, *label.notes))
+    missed = missed_labels(image, label.voxels, [value for value in counts if value not in (0, ignore)])
+    return CheckedCase(stats, (*image.notes, *label.notes, *missed))
 
 
 def _slabs(label: np.ndarray) -> list[slice]:

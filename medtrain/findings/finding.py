@@ -71,8 +71,6 @@ class Findings:
     def extend(self, findings: Iterable[Finding], case: str | None = None) -> None:
         """`case` is given to those that have none."""
         for finding in findings:
-            if isinstance(finding, str):  # TRANSITIONAL
-                finding = Finding(Code.FILE_DOUBT, finding)
             accepted = finding.accepted or (finding.code in self._accept and finding.code.outcome is Outcome.REFUSED)
             self._made[replace(finding, case=finding.case or case, accepted=accepted)] = None
 
@@ -102,25 +100,3 @@ class Findings:
         if codes := sorted({str(each.code) for each in self if each.code.outcome is Outcome.REFUSED}):
             lines.append(f"If this is as you mean it, go on with {accept_by.format(','.join(codes))}.")
         raise Refused("\n".join(lines), self)
-
-    # TRANSITIONAL: the former lists of strings, until their last user is gone.
-    raise_faults = raise_refusals
-    faults = property(lambda self: _Strings(self, Code.BAD_INPUT, True), lambda self, _: None)
-    warnings = property(lambda self: _Strings(self, Code.FILE_DOUBT, False), lambda self, _: None)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Findings) and list(self) == list(other)
-
-
-class _Strings(list):  # TRANSITIONAL
-    def __init__(self, owner: Findings, code: Code, stops: bool) -> None:
-        super().__init__(str(each) for each in owner if each.stops == stops)
-        self._owner, self._code = owner, code
-
-    def append(self, text: object) -> None:
-        self._owner.extend([text if isinstance(text, Finding) else Finding(self._code, str(text))])
-
-    def __iadd__(self, texts: Iterable[object]) -> "_Strings":  # type: ignore[misc]
-        for text in texts:
-            self.append(text)
-        return self

@@ -36,7 +36,6 @@ class Screen:
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plan = plans[0]
         self._scalings = scalings_of(self._plan.normalization)
-        self._trained_on = sorted({plan.nnunet.trained_on for plan in plans if plan.nnunet and plan.nnunet.trained_on})
         # A profile lists the structures in the order of its own plan.
         alike = [plan for plan in plans if list(plan.labels.structures) == list(plans[0].labels.structures)]
         profiles = [plan.profile for plan in alike if plan.profile]
@@ -66,20 +65,6 @@ class Screen:
         if self._profile is None:
             return []
         return list(structure_findings(structures, self._profile, list(self._plan.labels.structures), TRAINING))
-
-    def scan_warnings(self, voxels: np.ndarray, spacing: Sequence[float]) -> list[str]:  # TRANSITIONAL
-        return [each.message for each in self.voxel_findings(voxels, spacing)]
-
-    def mask_warnings(self, structures: Sequence[StructureMeasures]) -> list[str]:  # TRANSITIONAL
-        return [each.message for each in self.mask_findings(structures)]
-
-    def orientation_warnings(self, orientation: str) -> list[str]:  # TRANSITIONAL
-        return [
-            f"It is stored as {orientation}, and the model was trained on {wanted} files and does not turn scans, so "
-            f"sides may be swapped. Import the model with --orientation {wanted}."
-            for wanted in self._trained_on
-            if wanted != orientation
-        ]
 
     def _content(self, scan: ScanMeasures) -> Iterator[Finding]:
         names = self._plan.channel_names

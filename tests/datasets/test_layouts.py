@@ -44,7 +44,7 @@ def test_decathlon_reads_the_listed_cases_with_channels_in_one_file(tmp_path):
     dataset = checked(root)
     assert (list(dataset.cases), dataset.channel_names) == (["a", "b"], ("FLAIR", "T1"))
     assert dataset.labels.structures == {"Left organ": (1,), "mean": (2,)}
-    assert any("does not list c.nii.gz" in warning for warning in dataset.warnings)
+    assert any("does not list c.nii.gz" in warning for warning in map(str, dataset.findings))
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_well_known_layouts_train_and_predict_with_no_settings(tmp_path, scans, 
     dataset = checked(root)
     assert relative(next(iter(dataset.cases.values())), root) == [name.format("p1") for name in scans + masks]
     assert (len(dataset.cases), len(dataset.channel_names), len(dataset.labels.structures)) == (3, channels, labels)
-    assert any("no mask" in warning and "test" in warning for warning in dataset.warnings)
+    assert any("no mask" in warning and "test" in warning for warning in map(str, dataset.findings))
     inputs = find_inputs([root], channels, dataset.channel_names)
     assert [(case.name, case.images) for case in inputs[:3]] == [(c.name, c.images) for c in dataset.cases.values()]
 
@@ -125,7 +125,7 @@ def test_labels_with_a_suffix_pair_with_their_images_and_unreadable_images_are_n
     (root / "images/p4.mnc").touch()
     dataset = checked(root)
     assert relative(dataset.cases["p2"], root) == ["images/p2.nii.gz", "labels/p2_seg.nii.gz"]
-    assert any("p4.mnc" in warning for warning in dataset.warnings)
+    assert any("p4.mnc" in warning for warning in map(str, dataset.findings))
 
 
 def test_an_nnunet_folder_of_nrrd_files_and_an_images_folder_of_series(tmp_path):
@@ -170,10 +170,10 @@ def test_a_dicom_export_is_paired_by_uid_and_split_by_patient_without_keeping_th
     save_series(root / "c", scan(9))
     (root / "b/2023.zip").write_bytes(b"PK")
     dataset = checked(root)
-    assert any("leaves out b/2023.zip" in warning for warning in dataset.warnings)
+    assert any("leaves out b/2023.zip" in warning for warning in map(str, dataset.findings))
     assert (dataset.channel_names, dataset.labels.structures) == (("CT",), {"GTV": (1,)})
     assert {split.val for split in dataset.splits} == {("a_2019", "a_2021"), ("b",)}
-    assert any("no SEG or RTSTRUCT" in warning and "(c)" in warning for warning in dataset.warnings)
+    assert any("no SEG or RTSTRUCT" in warning and "(c)" in warning for warning in map(str, dataset.findings))
     kept = repr(dataset).encode() + b"".join(memo.read_bytes() for memo in (tmp_path / "export-cache").rglob("*.memo"))
     assert b"GTV" in kept and not any(word.encode() in kept for word in ("MRN-", "Jane", PATIENT["PatientBirthDate"]))
 
@@ -231,7 +231,7 @@ def test_a_mask_in_another_format_than_its_pattern_is_named(tmp_path):
         (tmp_path / name).touch()
     findings = Findings()
     pattern_cases(tmp_path, Patterns({"CT": "{case}/ct.nrrd"}, "{case}/{label}.nii"), findings)
-    [warning] = findings.warnings
+    [warning] = map(str, findings)
     assert ": a/kidney.mnc, a/spleen.nii.gz." in warning
 
 

@@ -114,4 +114,4 @@ def test_spellings_and_aliases(tmp_path):
         checked(tmp_path / "d", labels=labels)
     dataset = checked(tmp_path / "d", labels=labels, aliases={"GTV": ["gtv?", "tumor"]})
     assert [reference(dataset, case)[0, 0, :4].tolist() for case in "ab"] == [[1, 2, 2, 0], [1, 2, 0, 0]]
-    assert any("GTV1, GTV2, which together are read as gtv" in warning for warning in dataset.warnings)
+    assert any("GTV1, GTV2, which together are read as gtv" in warning for warning in map(str, dataset.findings))

@@ -61,7 +61,7 @@ def test_hippocampus_with_its_split_and_subjects(real_data, tmp_path):
     dataset = check_dataset(real_data / "Task04_Hippocampus", config, tmp_path, threads=2)
     assert dataset.labels.structures == {"Anterior": (1,), "Posterior": (2,)}
     assert [(len(split.train), len(split.val)) for split in dataset.splits] == [(168, 40)]
-    assert (dataset.channel_names, dataset.warnings) == (("MRI",), ())
+    assert (dataset.channel_names, dataset.findings) == (("MRI",), ())
 
 
 def test_oblique_thick_slices_and_a_ct_with_41_labels(real_data, tmp_path):

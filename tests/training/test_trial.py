@@ -73,7 +73,7 @@ def test_what_was_left_out_is_filled_in(tmp_path, capsys, short, spelled_out):
     [
         (loss("DiceLoss, softmax: false"), r"`loss` \(DiceLoss\) applies no activation.*softmax=true"),
         ("loss: {_target_: own_parts.Wrapped, activate: false}", r"`loss.inner`.*raw logits"),
-        ("loss: {_target_: own_parts.RawDice}", "applies the softmax activation"),
+        ("loss: {_target_: own_parts.Negated}", "check its sign"),
         (loss("DiceLoss, to_onehot_y: false"), "(?s)`loss`.*different shape.*to_onehot_y"),
         (loss("DiceCELoss, weight: [1, 2]"), "(?s)`loss`.*Class weights"),
         (REGIONS + loss("DiceLoss, softmax: true"), "takes a softmax, but data.activation is sigmoid"),
@@ -129,13 +129,14 @@ def test_a_harmful_component_is_refused_by_name(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
+        ("loss: {_target_: own_parts.RawDice}", "applies the softmax activation"),
         (loss("FocalLoss, include_background: false"), "never trains the background's output"),
         ("data: {ignore_label: 9}\nloss: {_target_: own_parts.MeanByHand}", "counts ignored voxels"),
         ("data: {ignore_label: 9}\n" + loss("DiceFocalLoss"), None),
         ("data: {accept: [bad_component]}\n" + net("form: softmax"), "applies its activation again"),
         (transforms("NormalizeIntensityd, keys: image"), "data.intensities"),
         (transforms(f"CenterSpatialCropd, {BOTH}, roi_size: 8"), "into 8×8×8"),
-        (SIDED + "transforms: {_target_: own_parts.FlipAndRename}", None),
+        (SIDED.replace("labels", "mirror_axes: [], labels") + "transforms: {_target_: own_parts.FlipAndRename}", None),
         (net("form: coarsest first"), None),
         (loss("MaskedDiceLoss"), None),
         (loss("GeneralizedWassersteinDiceLoss, dist_matrix: [[0, 1, 1], [1, 0, 1], [1, 1, 0]]"), None),

@@ -1,6 +1,5 @@
 """A folder of scans beside a folder of labels, and the names that pair them."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from medtrain.findings import Code, Findings
 from medtrain.imaging.filenames import (
     case_name,
     holds_dicom,
+    is_folder,
     list_folder,
     list_volumes,
     name_key,
@@ -60,7 +60,7 @@ def with_chosen_series(
     chosen = []
     for case in cases:
         with findings.collecting():
-            if any(os.path.isdir(image) for image in case.images):  # noqa: PTH112 (never raises)
+            if any(map(is_folder, case.images)):
                 from medtrain.datasets.layouts.dicom_export import choose_series
 
                 case = choose_series(case, channel_names, config.series or {})

@@ -1,5 +1,0 @@
-"""TRANSITIONAL: import from `medtrain.findings`."""
-
-from medtrain.findings import Findings
-
-__all__ = ["Findings"]
