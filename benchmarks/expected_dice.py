@@ -74,11 +74,18 @@ def main():
         for degradation, scan, affine, label in test_scans(options.dataset, options.cases):
             found = predictor.segment(scan, affine)
             dice = true_dice(np.asarray(found.mask.dataobj), label, predictor.labels)
-            rows.append((degradation is not None, dice, found.expected_dice))
-        is_degraded, dice, expected = map(np.array, zip(*rows, strict=True))
+            rows.append(
+                (
+                    degradation is not None,
+                    dice,
+                    np.nan if found.expected_dice is None else found.expected_dice,
+                    -found.doubt,
+                )
+            )
+        is_degraded, dice, expected, order = map(np.array, zip(*rows, strict=True))
         for title, chosen in {"All": slice(None), "Clean": ~is_degraded, "Degraded": is_degraded}.items():
             figures = dice[chosen].mean(), expected[chosen].mean(), np.abs(dice - expected)[chosen].mean()
-            rank = stats.spearmanr(dice[chosen], expected[chosen]).statistic
+            rank = stats.spearmanr(dice[chosen], order[chosen]).statistic
             cells = [run, title, str(len(dice[chosen])), *(f"{each:.3f}" for each in figures), f"{rank:.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 

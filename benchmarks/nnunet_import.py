@@ -76,6 +76,7 @@ def commands(options):
     theirs += ["-tr", trainer, "-p", plans, "-c", configuration, "-f", *folds]
     theirs += ["-i", options.scans, "-device", "cpu", "--disable_progress_bar"]
     ours = [sys.executable, "-m", "medtrain", "predict", options.out / "model", options.scans, "--device", "cpu"]
+    ours += ["--accept", "model_orientation", "--keep-parts"]  # As nnUNetv2_predict has it.
     if options.mirror:
         ours.append("--mirror")
     else:

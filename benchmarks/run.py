@@ -151,7 +151,9 @@ class Bench:
         run, masks = self.train(f"data.root={self.scratch / 'all.csv'}", *network, *quick), self.scratch / "masks"
 
         def ours():
-            return float(self.python("-c", TIMED_PREDICT, run, self.scratch / "one.csv", masks).splitlines()[-1])
+            return float(
+                self.python("-c", TIMED_PREDICT, run, self.scratch / "one.csv", masks / "ours").splitlines()[-1]
+            )
 
         def theirs():
             return self.stock("predict", run, masks, *files[0][:2])

@@ -27,7 +27,7 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 """What `flock` fails with on a file system that lacks it, such as Lustre without the mount option."""
 _ABANDONED_AFTER_SECONDS = 3600
 _WRITER_IN_NAME = re.compile(r"\.@([0-9a-f]{8})\.[0-9a-f]{8}\.partial$")
-_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_EMPTY_FILES = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @contextmanager
@@ -224,9 +224,6 @@ def json_text(content: Any) -> str:
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252, with any BOM dropped and plain line ends."""
-    # Imported here, so that an exported bundle needs the library only to read a manifest.
-    from bs4 import UnicodeDammit
-
     try:
         with path.open("rb") as stream:
             raw = stream.read(most_bytes + 1)
@@ -234,13 +231,22 @@ def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     if len(raw) > most_bytes:
         raise UserError(f"{path} is over {most_bytes >> 20} MiB, the limit for a file of its kind. Check the path.")
+    return _decoded(raw, path).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(raw: bytes, path: Path) -> str:
+    # An exported bundle reads its own tables again, and must not need the library for that.
+    with suppress(UnicodeDecodeError):
+        return raw.decode("utf-8-sig")
+    from bs4 import UnicodeDammit
+
     if raw in _EMPTY_FILES:
         return ""  # The library takes an empty result for a failure.
-    # It goes by the BOM and then by this order. Statistical detectors misread short files.
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    # It goes by the BOM first. Statistical detectors misread short files.
+    decoded = UnicodeDammit(raw, user_encodings=["windows-1252"])
     if decoded.unicode_markup is None or decoded.contains_replacement_characters:
         raise UserError(f"{path} is not a text file. Save it as UTF-8.")
-    return decoded.unicode_markup.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded.unicode_markup
 
 
 def read_json(path: Path) -> Any:

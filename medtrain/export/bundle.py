@@ -43,8 +43,7 @@ def bundle_files(runs: Sequence[TrainedRun]) -> dict[str, bytes]:
     modules = {runner.__name__, *own.medtrain_modules}
     definition = with_shipped_classes(definition, modules)
     shipment = ship(modules, own.medtrain_names)
-    # It reads the tables in a folder that an earlier command has written to.
-    packages = _packages_of({"bs4"} | shipment.libraries | own.libraries | _optional_libraries(whole))
+    packages = _packages_of(shipment.libraries | own.libraries | _optional_libraries(whole))
     readme = (resources.files("medtrain.export") / "bundle_readme.md").read_text(encoding="utf-8")
     files = {
         "configs/inference.json": recipe.json_bytes(_inference_config(runs[0], definition)),

@@ -17,7 +17,7 @@ from medtrain.distributed.world import World
 from medtrain.errors import UserError
 from medtrain.findings import Finding, show
 from medtrain.imaging.formats.provenance import ModelRecord
-from medtrain.imaging.formats.registry import RESULT_EXTENSIONS
+from medtrain.imaging.formats.registry import RESULT_EXTENSIONS, require_codes
 from medtrain.imaging.volumes import ReadOptions
 from medtrain.inference.case_prediction import CasePredictor, Outcome, raise_failures
 from medtrain.inference.options import PathLike, as_codes, as_paths, check_model_options, require_one_of, require_within
@@ -96,12 +96,13 @@ def predict(
     folders, paths = as_paths(run), [Path(each) for each in given if not isinstance(each, Case)]
     runs = open_ensemble(folders, weights, trust_code)
     plan, data = runs[0].plan, data_description(runs[0].config.data, settings)
+    require_codes(format, plan.labels.structures, data.codes)
     choices = Choices(largest_component, keep_parts, as_codes(accept) + as_codes(data.accept))
     findings = model_findings(folders, runs, mirror, choices.accept)
     found = find_inputs(paths, plan.in_channels, plan.channel_names, data, findings)
     ready = [each for each in given if isinstance(each, Case)]
     findings.raise_refusals(accept_by=ACCEPT_BY)
-    outputs = Outputs(Path(out).absolute(), probabilities, overwrite, format=format)
+    outputs = Outputs(Path(out).absolute(), probabilities, overwrite, format=format, codes=data.codes)
     reading = ReadOptions(affine or data.affine, max_voxels, data.resample)
     require_apart_from_scans(outputs, found + ready, paths, (data.images or {}).values())
     cases = with_earlier_names(outputs, found, paths, reading) + ready

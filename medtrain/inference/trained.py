@@ -32,6 +32,7 @@ _SETTINGS_FOR_INFERENCE: dict[tuple[str, str], type | tuple[type, ...]] = {
     ("data", "images"): dict,
     ("data", "masks"): str,
     ("data", "series"): dict,
+    ("data", "codes"): dict,
     ("data", "resample"): bool,
     ("data", "affine"): str,
     ("trainer", "precision"): str,

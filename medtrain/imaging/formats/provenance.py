@@ -20,6 +20,7 @@ import numpy as np
 from medtrain import heartbeat
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_json
+from medtrain.imaging.formats.base import Codes
 from medtrain.imaging.formats.nifti import Nifti, _header_for
 from medtrain.imaging.formats.registry import result_format
 from medtrain.imaging.formats.streams import opened, packing, unpacked, write_array
@@ -104,14 +105,20 @@ def is_unedited_result(path: Path) -> bool:
 
 
 def write_result(
-    stream: IO[bytes], mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str, origin: Origin
+    stream: IO[bytes],
+    mask: np.ndarray,
+    grid: Grid,
+    labels: LabelSet,
+    format_name: str,
+    origin: Origin,
+    codes: Codes = None,
 ) -> None:
     """Write a mask in RAS order so that it overlays the grid's source."""
     if format_name == "nifti":
         write_nifti(stream, mask, grid, origin)
         return
     plain, blank = io.BytesIO(), origin.stamp(0)
-    result_format(format_name).write_mask(plain, mask, grid, labels)
+    result_format(format_name).write_mask(plain, mask, grid, labels, codes)
     if format_name == "nrrd":
         content = plain.getvalue().replace(b"\n", f"\nmedtrain:={blank}\n".encode(), 1)
     else:

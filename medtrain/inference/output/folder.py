@@ -14,6 +14,7 @@ from medtrain.datasets.dataset import Case
 from medtrain.errors import UserError
 from medtrain.files import atomic_write, atomic_writes, clear_abandoned, folder_locked, writing_out
 from medtrain.findings import Code, Finding, Refused, read_findings
+from medtrain.imaging.formats.base import Codes
 from medtrain.imaging.formats.provenance import ModelRecord, Origin, read_provenance, write_nifti, write_result
 from medtrain.imaging.formats.registry import RESULT_EXTENSIONS, holds_result
 from medtrain.imaging.labels import LabelSet
@@ -39,6 +40,7 @@ class Outputs:
     option: str = "--out"
     """The option that named the folder, for messages."""
     format: str = "nifti"
+    codes: Codes = None
 
     def mask(self, case: Case) -> Path:
         return self.folder / f"{case.name}{RESULT_EXTENSIONS[self.format]}"
@@ -123,7 +125,7 @@ class Outputs:
         )
         try:
             with atomic_writes(paths, stale, self._still_replaceable(case, origin)) as streams:
-                write_result(streams[0], mask, grid, labels, self.format, origin)
+                write_result(streams[0], mask, grid, labels, self.format, origin, self.codes)
                 if probabilities is not None:
                     write_nifti(streams[1], probabilities, grid, origin)
                 streams[-1].write(entry.as_note())
