@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from statistics import median
 
 from medtrain.datasets.records import clean
 from medtrain.imaging.filenames import name_key
 
 _ENOUGH_GROUPS = 5
+_MOST_USUAL_SCANS = 12
+"""Of one subject, where the groups are few."""
 _BY_CONVENTION = re.compile(r"(?<![^\W_])(sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
 """BIDS names, and those of BraTS from 2023 on, which end in the number of a visit."""
 _REPEAT = re.compile(
@@ -66,7 +69,7 @@ def common_starts(names: Collection[str]) -> dict[str, str]:
         groups: dict[str, list[str]] = {}
         for name, own in starts.items():
             groups.setdefault(subject_key(chosen.get(name) or own[min(depth, len(own) - 1)]), []).append(name)
-        if len(groups) < _ENOUGH_GROUPS and len(groups) <= max(map(len, groups.values())):
+        if not _may_be_subjects([len(group) for group in groups.values()]):
             continue
         for name in (name for group in groups.values() if 3 * len(group) <= len(names) for name in group):
             if name not in chosen and depth < len(starts[name]) and not _ENDS_IN_SITE.search(starts[name][depth]):
@@ -78,7 +81,13 @@ def subjects_by_pattern(names: Collection[str]) -> dict[str, str]:
     """The common starts, where many of them share a few endings, as in `A07_1`, `A07_2`, `B12_1` and so on."""
     starts = {name: start for name, start in common_starts(names).items() if start != name}
     endings = {name_key(name.removeprefix(start)) for name, start in starts.items()}
-    return starts if len(set(starts.values())) > len(endings) else {}
+    return starts if len(set(starts.values())) > len(endings) and len(starts) >= 3 * len(endings) else {}
+
+
+def _may_be_subjects(sizes: Sequence[int]) -> bool:
+    if len(sizes) < _ENOUGH_GROUPS:
+        return max(sizes) < len(sizes)
+    return median(sizes) <= max(_MOST_USUAL_SCANS, len(sizes))
 
 
 def _plain(text: str) -> str:

@@ -72,7 +72,7 @@ def with_inferred_subjects(cases: Mapping[str, Case], findings: Findings) -> dic
             "If a patient has several scans, set data.subjects.",
         )
         patients = {}
-    subjects = {}
+    subjects: dict[str, str] = {}
     for group in linked(open_cases, {name: subject_key(shown.get(name, name)) for name in open_cases}, patients):
         if len(group) > 1 or group[0] in shown or group[0] in patients:
             # A patient goes by the name of their first case, so that the ID is in no message and no file.

@@ -18,6 +18,7 @@ from medtrain.errors import Interrupted, MedtrainError, RunFailed, UserError
 from medtrain.findings import Findings, show, write_findings
 from medtrain.runs.folder import writing
 from medtrain.study.child import run_in_child
+from medtrain.study.fold_masks import withdraw_masks, write_masks
 from medtrain.study.fold_plans import Fold, prepare_folds
 from medtrain.study.fold_pool import FoldPool, allocate_slots
 from medtrain.study.folder import StudyDir, require_one_process
@@ -35,11 +36,11 @@ def cross_validate(config: Config) -> None:
     history = read_history(str(folder.path), config.trainer.init_from)
     with storing_refusal(folder if config.run.dir else None):
         dataset = open_dataset(config.data, usable_cores(), history)
+        _require_disjoint_folds(dataset)
         if not history.has_begun and dataset.splits[0].is_test:  # The check has judged the first fold.
             _require_tests(dataset, config)
     if config.data.root:
         show(dataset.findings)
-    _require_disjoint_folds(dataset)
     slots = allocate_slots(config.launch, len(dataset.splits))
     with folder.claimed():
         _refuse_surplus_folds(folder, dataset)
@@ -49,6 +50,7 @@ def cross_validate(config: Config) -> None:
         with SignalListener() as signals:
             _open_folders(folds)
             withdraw_results(folder, config.metrics)
+            withdraw_masks(folder, dataset, folds)
             with writing(folder.path):
                 write_findings(folder.path, dataset.findings)
             pool = FoldPool(folds, slots, signals)
@@ -56,13 +58,17 @@ def cross_validate(config: Config) -> None:
             error = _outcome(pool, folds, folder)
             described = [describe_fold(fold, dataset, _status(pool, fold)) for fold in folds]
             summary = record_results(folder, dataset, described, len(slots.environments), _ending(error))
-    if error:
-        raise error
+        if error:
+            raise error
+        if failures := write_masks(folder, dataset, folds):
+            show(failures)
+            with writing(folder.path):
+                write_findings(folder.path, [*dataset.findings, *failures])
     show_results(folder, summary)
 
 
 def _require_disjoint_folds(dataset: Dataset) -> None:
-    counts = Counter(name for split in dataset.splits for name in split.val)
+    counts = Counter(name for split in dataset.splits for name in split.val + split.left_out)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise UserError(
             f"The split validates {some(repeated)} in more than one fold, and an out-of-fold table scores "

@@ -23,6 +23,10 @@ class StudyDir(RunDir):
     def label_review(self) -> Path:
         return self.path / "label_review.csv"
 
+    @property
+    def masks(self) -> Path:
+        return self.path / "masks"
+
     def _refuse_foreign_files(self) -> None:
         if self.plan.exists():
             raise UserError(f"{self.path} holds a single run. Choose another run.dir.")

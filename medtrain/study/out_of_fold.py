@@ -104,7 +104,11 @@ def show_results(folder: StudyDir, summary: dict[str, Any]) -> None:
         warn(Code.NOT_SCORED, f"These scores leave out {cases} that no fold validates: {some(left_out)}.")
     if suspects := summary["most_contradicted"]:
         console.say(f"\nThe out-of-fold masks contradict these cases' labels most: {some(suspects)}.")
-    console.say(f"\n  Scores   {folder.cases}\n  Labels   {folder.label_review}\n  Summary  {folder.summary}")
+    console.say("")
+    outputs = {"Scores": folder.cases, "Labels": folder.label_review, "Masks": folder.masks, "Summary": folder.summary}
+    for title, path in outputs.items():
+        if path.exists():
+            console.say(f"  {title:<8} {path}")
 
 
 def _row(fold: dict[str, Any]) -> list[str]:

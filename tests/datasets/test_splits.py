@@ -86,6 +86,11 @@ def test_sites_and_years_are_no_subjects(pattern):
     assert [len(split.val) for split in splits] == [6] * 5 and not list(findings)
 
 
+def test_many_large_groups_are_sites_too():
+    names = [f"{site}-{number:03}" for site in "ABCDEFG" for number in range(20)]
+    assert [len(split.val) for split in split_up(cases_of(names))[0]] == [28] * 5
+
+
 def test_copies_of_a_scan_tie_their_subjects_together():
     names = [f"patient{person:03}_frame{frame:02}" for person in range(70, 80) for frame in (1, 9)]
     apart, tied = fold_by_case(names), fold_by_case(names, scan=lambda name: name.replace("076_frame01", "074_frame01"))

@@ -86,6 +86,11 @@ def test_every_case_is_listed_by_how_much_its_label_is_contradicted(straight, da
     assert [len(each) for each in calibration["confidence"].values()] == [2, 2]
 
 
+def test_the_out_of_fold_masks_score_as_the_folds_did(straight, dataset):
+    scored = medtrain.evaluate(straight.run / "masks", dataset[0] / "labelsTr", names=straight.run)
+    assert (scored["cases"], scored["dice"]) == (6, pytest.approx(summary(straight.run)["dice"]))
+
+
 def test_folds_share_their_geometry_but_not_their_intensity_statistics(straight):
     plans = [json.loads((straight.run / fold / "plan.json").read_text()) for fold in FOLDS]
     assert len({str((plan["spacing"], plan["patch_size"])) for plan in plans}) == 1

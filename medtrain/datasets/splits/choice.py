@@ -124,10 +124,7 @@ def _own_split_file(root: Path) -> Path | None:
 def _from_dataset(path: Path, cases: Mapping[str, Case], findings: Findings) -> tuple[Split, ...]:
     """The folder may hold only a part of the dataset that the file was made for."""
     written = read_splits(path, cases)
-    splits = tuple(
-        Split(*(tuple(name for name in side if name in cases) for side in (split.train, split.val + split.left_out)))
-        for split in written
-    )
+    splits = tuple(Split(_among(cases, each.train), _among(cases, each.val + each.left_out)) for each in written)
     if unknown := sorted(names_in(written) - set(cases)):
         message = f"{path} names {counted(len(unknown), 'case')} that the dataset lacks: {some(unknown)}."
         if not all(split.train and split.val for split in splits):
@@ -137,6 +134,10 @@ def _from_dataset(path: Path, cases: Mapping[str, Case], findings: Findings) -> 
         Code.DATASET_SPLIT, f"The split is that of {path}, with {counted(len(splits), 'fold')}.", _FOR_OWN_FOLDS
     )
     return splits
+
+
+def _among(cases: Mapping[str, Case], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name in cases)
 
 
 def _manifest_folds(cases: Mapping[str, Case], findings: Findings) -> tuple[Split, ...]:
