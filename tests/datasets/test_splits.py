@@ -212,6 +212,13 @@ def test_what_trained_the_first_weights_is_not_scored(tmp_path):
     assert split_up(cases, accept=["namesake"], **options)[0][0].val == ("b", "p2_visit2")
 
 
+def test_own_folds_train_on_what_the_first_weights_know():
+    cases = cases_of([f"case{number}" for number in range(10)])
+    known, new = split_up(cases)[0][0].val
+    splits, findings = split_up(cases, history=starting_from([known]))
+    assert splits[0].val == (new,) and known in splits[0].train and known in told(findings, Code.LEAKED_CASE)
+
+
 def test_other_scans_under_the_same_names_are_other_cases():
     names = [f"sub-{number}" for number in range(10)]
     splits, findings = split_up(cases_of(names), history=starting_from(names, scan=str.upper))

@@ -39,6 +39,11 @@ def choose_splits(
     else:
         earlier = history.earlier_folds if inherited.cases else {}
         splits, origin = _own_folds(cases, groups, config.folds, earlier, findings), _OWN
+        if config.split_index < len(splits):
+            inherited.report(splits[config.split_index].val, _SOURCE, findings)
+        # What cannot be scored can still train.
+        known = with_their_groups(inherited.cases, groups.values())
+        splits = holding_out([set(split.val) - known or split.val for split in splits], cases)
     for fold, split in enumerate(splits):
         if not split.train:
             findings.fault(f"Fold {fold} of {origin} has no cases to train on. Move some out of its validation cases.")
