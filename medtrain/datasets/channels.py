@@ -36,7 +36,7 @@ def _is_mask(channel: np.ndarray) -> bool:
 
 def _is_solid(channel: np.ndarray, filled: np.ndarray, axis: int) -> bool:
     planes, filled = np.moveaxis(channel, axis, 0), np.moveaxis(filled, axis, 0)[1:]
-    return np.count_nonzero((planes[1:] == planes[:-1]) & filled) > SOLID_SHARE * np.count_nonzero(filled)
+    return bool(np.count_nonzero((planes[1:] == planes[:-1]) & filled) > SOLID_SHARE * np.count_nonzero(filled))
 
 
 def copied_channels(voxels: np.ndarray) -> tuple[tuple[int, int], ...]:

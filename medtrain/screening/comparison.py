@@ -58,7 +58,7 @@ def geometry_findings(scan: ScanMeasures, profile: Profile, others: str) -> Iter
         """How many have both their voxels and their length too large, or both too small."""
         spacing = _sides(profile.spacing, scan.spacing, spacing_factor)
         agrees = scan.has_depth & (spacing == _sides(profile.extent, scan.extent, extent_factor))
-        return max(np.count_nonzero(agrees & (spacing == side)) for side in (-1, 1))
+        return max(int(np.count_nonzero(agrees & (spacing == side))) for side in (-1, 1))
 
     doubtful, sure = ONE_AXIS_FACTORS
     has_no_spacing = np.allclose(scan.spacing, 1)

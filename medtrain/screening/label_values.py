@@ -79,7 +79,7 @@ def renumbered_structures(cases: Mapping[str, CaseStats], labels: LabelSet) -> I
             Code.ODD_LABEL_VALUES if is_doubtful else Code.MIXED_LABEL_VALUES,
             f"The label has the value {rarer} in {some(having[rarer])}, and {usual} in its place in "
             f"{counted(len(having[usual]), 'other case')}.",
-            f"If both mean one structure, give it one value, or join them with data.labels={{name:[{usual},{rarer}]}}.",
+            f"If both mean one structure, give it one value, or set 'data.labels={{name:[{usual},{rarer}]}}'.",
             having[rarer][0] if len(having[rarer]) == 1 else None,
         )
 
