@@ -43,7 +43,7 @@ def choose_splits(
             inherited.report(splits[config.split_index].val, _SOURCE, findings)
         # What cannot be scored can still train.
         known = with_their_groups(inherited.cases, groups.values())
-        splits = holding_out([set(split.val) - known or split.val for split in splits], cases)
+        splits = tuple(_training_on(known, split) for split in splits)
     for fold, split in enumerate(splits):
         if not split.train:
             findings.fault(f"Fold {fold} of {origin} has no cases to train on. Move some out of its validation cases.")
@@ -182,6 +182,14 @@ def _own_folds(
     if len(groups) < folds:
         findings.add(Code.SPLIT_NOTE, f"There are too few subjects for {folds} folds, so there are {len(groups)}.")
     return holding_out(deal_folds(groups, min(folds, len(groups)), earlier), cases)
+
+
+def _training_on(names: set[str], split: Split) -> Split:
+    """Unless that would leave no validation case."""
+    if names.issuperset(split.val):
+        return split
+    moved = names.intersection(split.val)
+    return Split(tuple(sorted({*split.train, *moved})), tuple(name for name in split.val if name not in moved))
 
 
 def _without_leaks(split: Split, subjects: Sequence[Sequence[str]], inherited: Overlap) -> Split:
