@@ -85,7 +85,7 @@ def share_outside(mask: np.ndarray, mapping: np.ndarray, shape: tuple[int, ...])
     outside = sum(
         are_outside(np.argwhere(mask[row : row + 1]) + np.array([row, 0, 0])).sum() for row in range(len(mask))
     )
-    return float(outside / max(np.count_nonzero(mask), 1))
+    return int(outside) / max(int(np.count_nonzero(mask)), 1)
 
 
 def _paint_thin_parts(part: np.ndarray, to_grid: np.ndarray, voxels: np.ndarray, value: int) -> bool:

@@ -84,8 +84,9 @@ def read_dataset(path: Path, stop_before_pixels: bool = False, **arguments: Any)
 def _deflated_start(stream: IO[bytes]) -> bytes:
     """The meta information of a deflated file, as that of a plain one. Any other file is left at its start."""
     filereader.read_preamble(cast(BinaryIO, stream), force=True)
-    meta = filereader.read_dataset(cast(BinaryIO, stream), False, True, stop_when=lambda tag, *_: tag.group != 2)
-    length = stream.tell() if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian else 0
+    meta = filereader.data_element_generator(cast(BinaryIO, stream), False, True, lambda tag, *_: tag >> 16 != 2)
+    is_deflated = _DEFLATED in b"".join(element.value for element in meta if isinstance(element.value, bytes))
+    length = stream.tell() if is_deflated else 0
     stream.seek(0)
     return stream.read(length).replace(_DEFLATED, _PLAIN.ljust(len(_DEFLATED), b"\0"))
 

@@ -16,7 +16,7 @@ from medtrain import heartbeat
 from medtrain.errors import UserError
 from medtrain.imaging.archives import archive_of, members, version
 from medtrain.imaging.filenames import dicom_among, is_folder, list_folder, walk_files
-from medtrain.imaging.formats.dicom.files import parsing, read_dataset
+from medtrain.imaging.formats.dicom.files import lenient, parsing, read_dataset
 from medtrain.imaging.grid import LPS_TO_RAS
 from medtrain.text import some
 
@@ -122,7 +122,8 @@ def _series_in(folder: Path, state: tuple[int, ...]) -> dict[str, list[Path]]:
 
 
 def _headers_of(files: Iterable[Path]) -> list[Header]:
-    return [header for file in files if (header := read_header(file))]
+    with lenient:  # Once, which is quicker than for each file.
+        return [header for file in files if (header := read_header(file))]
 
 
 def structure_file(path: Path) -> Header | None:
@@ -161,7 +162,7 @@ def _read_header(path: Path, state: tuple[int, ...]) -> Header | None:
         if has_pixels and not dataset.get("BitsAllocated"):
             raise EOFError
         image_type = dataset.get("ImageType") or ()
-        frames = _frames_of_reference(dataset)
+        frames = _frames_of_reference(dataset) if not has_pixels else []
         spaces = [holder.FrameOfReferenceUID for holder in (*frames, dataset) if holder.get("FrameOfReferenceUID")]
         return Header(
             path,

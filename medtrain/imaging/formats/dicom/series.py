@@ -14,6 +14,7 @@ from medtrain.errors import UserError
 from medtrain.findings import Code
 from medtrain.imaging.filenames import is_folder
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
+from medtrain.imaging.formats.dicom.files import lenient
 from medtrain.imaging.formats.dicom.gaps import even_levels, interpolated, is_by_protocol, position_tolerance
 from medtrain.imaging.formats.dicom.headers import Header, Plane, headers_under, read_header, series_beside
 from medtrain.imaging.formats.dicom.pixels import Pixels
@@ -151,6 +152,11 @@ class DicomSeries(VolumeFormat):
         return tuple(header.path for header in sorted(headers, key=lambda header: header.sop_instance))
 
     def read_stored(self) -> np.ndarray:
+        with lenient:  # Once, which is quicker than for each file.
+            stack, levels = self._stacked(), self.geometry.slice_levels
+        return (stack if levels is None else interpolated(stack, levels)).T[..., None]
+
+    def _stacked(self) -> np.ndarray:
         by_file: dict[Path, list[int]] = {}
         for index, piece in enumerate(self._slices):
             by_file.setdefault(piece.header.path, []).append(index)
@@ -167,8 +173,7 @@ class DicomSeries(VolumeFormat):
                 stack[index] = frame
                 heartbeat.beat()
         assert stack is not None
-        levels = self.geometry.slice_levels
-        return (stack if levels is None else interpolated(stack, levels)).T[..., None]
+        return stack
 
     def _distinct_slices(self, series: Series) -> list[Slice]:
         if any("MOSAIC" in header.image_type for header in series.headers):
