@@ -9,6 +9,7 @@ FEW_LEVELS = 8
 MOST_MASK_LEVELS = 200
 SOLID_SHARE = 0.6
 """In a mask of many structures, this share of the labelled voxels equal their neighbour along every axis."""
+WHOLE_WITHIN = 0.05
 COPY_CORRELATION = 0.99999
 
 
@@ -27,7 +28,11 @@ def _is_mask(channel: np.ndarray) -> bool:
         return False
     # A sample can miss a small structure, or most of a small scan in a wide border.
     filled = channel > channel.min()
-    levels = 1 + len(np.unique(channel[filled]))
+    values = np.append(channel.min(), np.unique(channel[filled]))
+    levels = len(values)
+    # Label values are whole numbers, unless scaled to 0..1. Others are intensities, as of a phantom without noise.
+    if levels > 2 and values[-1] > 1 and np.abs(values - np.rint(values)).max() > WHOLE_WITHIN:
+        return False
     if levels <= FEW_LEVELS:
         return levels > 1
     axes = [axis for axis in range(3) if channel.shape[axis] > 1]

@@ -121,6 +121,8 @@ def test_a_mask_is_told_from_a_scan_by_its_voxels_alone():
     small_scan[:6, :6, :6] = random.integers(1, 90, (6, 6, 6))
     dim_scan_enlarged = random.integers(0, 60, (30, 30, 6)).repeat(2, 0).repeat(2, 1).repeat(10, 2)
     assert mask_channels(np.stack([parcels, speck, small_scan, dim_scan_enlarged])) == (0, 1)
+    three_levels = parcels % 3
+    assert mask_channels(np.stack([three_levels / 2, np.choose(three_levels.astype(int), [1.2, 12, 2])])) == (0,)
 
 
 def test_a_mask_is_compared_in_presence_size_and_parts(plans):
