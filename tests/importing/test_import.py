@@ -163,7 +163,9 @@ def test_fine_tuning_starts_from_the_same_answers(variant, scans, tmp_path):
 
     settings = [f"data.root={tmp_path / 'data'}", "data.labels={liver: 1, kidney: 2, spleen: 3}", "data.folds=2"]
     settings += [f"trainer.init_from={tmp_path / 'imported'}", f"run.dir={tmp_path / 'tuned'}", "trainer.max_steps=2"]
-    medtrain.train(medtrain.load_config(None, [*settings, "launch.device=cpu", "launch.threads=1"]))
+    medtrain.train(
+        medtrain.load_config(None, [*settings, "data.accept=[machine_label]", "launch.device=cpu", "launch.threads=1"])
+    )
     [tuned] = open_runs(tmp_path / "tuned")
     # The transposition [1, 2, 0] of nnU-Net's reversed axes R, I, P.
     assert (tuned.config.model["axes"], tuned.plan.nnunet) == ("IPR", None)
