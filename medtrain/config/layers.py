@@ -87,9 +87,9 @@ class Layers:
             self._set_plain("data.images", {"image": value}, source)
         elif key.lower() in SETTINGS:
             self._set_plain(key.lower(), value, source)
-        elif key.startswith("data.intensities."):
-            _set_in_component(self.values, ["data.intensities", *rest[1:]], value, key)
-            self.sources["data.intensities"] = source
+        elif key.startswith(("data.intensities.", "data.codes.")):
+            _set_in_component(self.values, [f"data.{rest[0]}", *rest[1:]], value, key)
+            self.sources[f"data.{rest[0]}"] = source
         elif key.startswith(_NAMED_ENTRIES):
             mapping, name = f"data.{rest[0]}", ".".join(rest[1:])
             self._set_plain(mapping, {**(self.values.get(mapping) or {}), name: value}, source)

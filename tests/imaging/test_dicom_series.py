@@ -217,7 +217,7 @@ def test_a_zipped_study_is_read_in_place(tmp_path):
 
     save_series(tmp_path / "d/DICOM/SE2", scan(1), Modality="PT", FrameOfReferenceUID=space)
     shutil.make_archive(tmp_path / "study", "zip", tmp_path / "d")
-    assert len({case.name for case in file_cases([archive])}) == 2
+    assert [case.name for case in file_cases([archive])] == ["study_DICOM_SE1", "study_DICOM_SE2"]
     [case] = file_cases([archive], {"PET": "PET", "CT": "CT"})
     np.testing.assert_array_equal(read_image(case.images, OPTIONS).voxels, [scan(1), scan()])
     assert case.name == "study" and volume_files(case.images[0]) == (archive,)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -74,6 +75,12 @@ def test_every_format_in_gives_one_mask_and_every_format_out_one_score(tmp_path,
 
     medtrain.predict(run, manifest, tmp_path / "seg", format="rtstruct", skip_existing=True, **ON_A_CPU)
     assert pydicom.dcmread(tmp_path / "seg/x.dcm").Modality == "RTSTRUCT"
+    (tmp_path / "inbox").mkdir()
+    shutil.make_archive(tmp_path / "inbox/study", "zip", series)
+    coded = {"format": "rtstruct", "settings": ["data.codes.tumour.rt_type=CTV"]}
+    [result] = medtrain.predict(run, tmp_path / "inbox", tmp_path / "coded", **coded, **ON_A_CPU).values()
+    types = [each.RTROIInterpretedType for each in pydicom.dcmread(result).RTROIObservationsSequence]
+    assert (result.name, types) == ("study.dcm", ["ORGAN", "CTV"])
     with pytest.raises(UserError, match="is not DICOM"):
         medtrain.predict(run, others[0], tmp_path / "refused", format="seg", **ON_A_CPU)
     renamed = medtrain.predict(

@@ -205,11 +205,16 @@ def _zipped_cases(archive: Path, selectors: Selectors) -> list[Case]:
         cases = DicomExport(archive, findings).scan_cases(selectors)
     if findings.refusals:  # It fails alone, when it is read.
         return [Case(archive.stem, (archive,) * max(len(selectors), 1))]
-    return [replace(case, name=archive.stem if len(cases) == 1 else f"{archive.stem}_{case.name}") for case in cases]
+    if len(cases) == 1:
+        return [replace(cases[0], name=archive.stem)]
+    prefix = f"{archive.stem}_"
+    return [replace(case, name=prefix + case.name.removeprefix(prefix)) for case in cases]
 
 
 def series_name(path: Path) -> str:
     """The name of the case at a series' folder, or at one of its slices."""
+    if is_archive(path):
+        return path.stem
     folder = path if path.is_dir() else path.parent
     return next((part for part in reversed(folder.parts[1:]) if not _GENERIC_FOLDER.fullmatch(part)), folder.name)
 
