@@ -45,7 +45,7 @@ class Job:
         self._log = self.folder / f"console-{self._mark}.txt"
         self._log.touch()
         arguments = [str(argument) for argument in arguments]
-        search_path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+        search_path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": search_path, _MARK: self._mark} | (environment or {})
         if launcher == "exec":
             with self._log.open("ab") as log:

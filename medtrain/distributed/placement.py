@@ -25,7 +25,9 @@ class Placement:
 
 def placement_from(environment: Mapping[str, str]) -> Placement | None:
     """The place that torchrun or srun gave this process. Under `srun torchrun`, torchrun has the last word."""
-    if "RANK" in environment and "WORLD_SIZE" in environment:
+    # A container may set RANK=0 and WORLD_SIZE=1 for a single task. That is no launcher, and the task may spawn.
+    is_launched = environment.get("WORLD_SIZE", "1") != "1" or "TORCHELASTIC_RUN_ID" in environment
+    if is_launched and "RANK" in environment and "WORLD_SIZE" in environment:
         rank = int(environment["RANK"])
         return Placement("torchrun", rank, int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", rank)))
     # A batch script sees SLURM_NTASKS and SLURM_PROCID too, but only a task of srun sees the size of its step.

@@ -78,7 +78,7 @@ def _join_at(host: str, port: int, placement: Placement, device: torch.device, t
 
 def _connect_gpus(device: torch.device) -> None:
     """NCCL connects in a group's first collective. A stray one that blocked there would show in no flight record."""
-    if device.type == "cuda" and dist.get_backend() == "nccl":
+    if device.type == "cuda" and "nccl" in dist.get_backend_config():
         dist.barrier(device_ids=[device.index])
 
 

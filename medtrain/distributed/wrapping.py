@@ -38,7 +38,9 @@ def replicate(module: nn.Module, world: World) -> nn.Module:
         # NCCL can deadlock if ranks interleave two groups differently. One bucket leaves after the last statistics.
         options["bucket_cap_mb"] = 2**20
     # auto_model takes the local rank for the device index, and any GPU that it sees for the device.
-    if torch.cuda.is_available() and world.device != torch.device("cuda", idist.get_local_rank()):
+    mistakes_device = torch.cuda.is_available() and world.device != torch.device("cuda", idist.get_local_rank())
+    # It wraps nothing, and says nothing, if the caller's group was made with no backend's name or with several.
+    if mistakes_device or idist.backend() not in ("gloo", "nccl"):
         return DistributedDataParallel(module, **options)
     with _quiet_ignite():
         return idist.auto_model(module, **options)
