@@ -28,7 +28,7 @@ def main() -> int:
     config = medtrain.load_config(overrides=["data.root=.", *arguments.overrides])
     all_fit = True
     for classes in arguments.classes:
-        dataset = dataset_of([case_stats((512, 512, 400))] * 4, label_set(*range(1, classes)))
+        dataset = dataset_of([case_stats((512, 512, 400))] * 40, label_set(*range(1, classes)))
         for card in arguments.cards:
             plan = fitted_plan(dataset, config, Hardware("cuda", card * GIB))
             needed = step_memory(config, plan, plan.batch_size, "cuda").total

@@ -1,4 +1,4 @@
-"""Trains the real nnU-Net for a given time on the CPU, and scores fold 0 with `medtrain evaluate`.
+"""Trains the real nnU-Net for a given time on the CPU or a GPU, and scores fold 0 with `medtrain evaluate`.
 
 It runs in an environment of its own, which holds both packages. nnU-Net's transformers, which need timm and
 torchvision, are left out:
@@ -86,7 +86,7 @@ def make_trainer(options, plans, description):
     os.environ |= {"nnUNet_n_proc_DA": str(options.workers)}  # Not earlier, since the planner fails on 0.
     trainer_class = nnUNetTrainerNoMirroring if options.no_mirroring else nnUNetTrainer
     plans = plans | {"continue_training": False}
-    trainer = trainer_class(plans, options.configuration, 0, description, torch.device("cpu"))
+    trainer = trainer_class(plans, options.configuration, 0, description, torch.device(options.device))
     if options.adam:
         trainer.initial_lr = options.adam
         trainer.configure_optimizers = lambda: nnUNetTrainerAdam.configure_optimizers(trainer)
@@ -100,6 +100,8 @@ def train(trainer, seconds, clock):
     trainer.on_train_start()
     trainer.on_epoch_start()
     trainer.on_train_epoch_start()
+    if trainer.device.type == "cuda":
+        trainer.train_step(next(trainer.dataloader_train))  # It compiles the network, which counts as start-up.
     outputs, loading, started = [], 0.0, clock()
     while (elapsed := clock() - started) < seconds:
         trainer.lr_scheduler.step(elapsed / seconds * trainer.num_epochs)
@@ -140,6 +142,7 @@ def arguments():
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="gets nnU-Net's folders, and a line in results.jsonl")
     parser.add_argument("--seconds", type=float, default=300, help="of training")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--cpu-time", action="store_true", help="count the trainer's CPU seconds, on a busy machine")
     parser.add_argument("--configuration", choices=("2d", "3d_fullres"), default="3d_fullres")
     parser.add_argument("--no-mirroring", action="store_true", help="for labels that tell left from right")

@@ -1,6 +1,7 @@
 """What users plug in through `_target_`: networks, losses and handlers, sound and faulty."""
 
 import os
+import random
 import resource
 import signal
 import time
@@ -15,6 +16,8 @@ from ignite.engine import Events
 from ignite.metrics import Average
 from monai.engines import IterationEvents
 from torch import nn
+
+import medtrain
 
 
 def rank():
@@ -393,3 +396,18 @@ def carries_on_when_interrupted(in_channels, out_channels, marker):
     with suppress(BaseException):
         _signal_once(marker)
     return nn.Conv3d(in_channels, out_channels, 1)
+
+
+class Quirky(medtrain.Supervised):
+    """An objective that does on the host what no CUDA graph would repeat."""
+
+    def __init__(self, quirk):
+        self.quirk, self.calls = quirk, 0
+
+    def __call__(self, network, loss, image, target):
+        if self.quirk == "counts":
+            self.calls += 1
+        if self.quirk == "reads" and not target.any():
+            image = image * 0
+        gain = random.uniform(0.9, 1.1) if self.quirk == "draws" else 1
+        return super().__call__(network, loss, image * gain, target)

@@ -120,7 +120,13 @@ class DataConfig:
         free=True,
     )
     workers: int | None = setting(
-        None, "Loader processes per rank. Unset: none on a CPU, up to 12 beside a GPU.", least=0, free=True
+        None,
+        "Loader processes per rank, if a loader is needed. Unset: none on a CPU, up to 12 beside a GPU.",
+        least=0,
+        free=True,
+    )
+    on_device: bool | None = setting(
+        None, "Keep all training cases on the device, and need no loader. Unset: if they fit.", free=True
     )
     spacing: list[float] | None = setting(None, "Voxel size to train at, in mm. Unset: planned.", above=0, length=3)
     crop: bool | None = setting(None, "Leave out each scan's blank border. Unset: yes, unless labels lie in it.")
@@ -181,9 +187,14 @@ class TrainerConfig:
     channels_last: bool | None = setting(
         None, "Use the faster memory layout. Unset: for the default network and MONAI's UNet, DynUNet and SegResNet."
     )
-    compile: bool = setting(False, "Run the training step through `torch.compile`.")
+    compile: bool | None = setting(
+        None,
+        "Run the step through `torch.compile`. Unset: on one GPU, if the run is long enough to repay it.",
+        free=True,
+    )
+    graph: bool = setting(True, "On a GPU, replay the step as a CUDA graph where that is safe.", free=True)
     run_ahead: bool | None = setting(
-        None, "Read each step's loss a step late, so that the device never waits. Unset: on a GPU.", free=True
+        None, "Read the losses several steps late, so that the device never waits. Unset: on a GPU.", free=True
     )
     max_skipped_steps: int = setting(0, "Non-finite steps in a row to skip before the run fails.", least=0, free=True)
     init_from: str | None = setting(

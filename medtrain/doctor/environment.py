@@ -11,8 +11,8 @@ from medtrain.distributed.world import World
 from medtrain.doctor.verdicts import Verdict
 from medtrain.planning.plan import Plan
 from medtrain.training.experiment import versions
+from medtrain.training.loader import loader_workers
 from medtrain.training.run import describe_ranks
-from medtrain.training.trainer import loader_workers
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_PER_WORKER = 3
@@ -33,7 +33,7 @@ def _shared_memory(config: Config, plan: Plan, world: World) -> Verdict:
         return Verdict("ok", "shared memory", "this system sets it no size")
     patches = math.ceil(plan.batch_size / world.size) * world.ranks_on_host
     batch_bytes = patches * (plan.network_channels + 1) * math.prod(plan.patch_size) * 4
-    needed = batch_bytes * loader_workers(config, world) * _BATCHES_PER_WORKER
+    needed = batch_bytes * loader_workers(config.data.workers, world) * _BATCHES_PER_WORKER
     free = min(world.gather(shutil.disk_usage(_SHARED_MEMORY).free))
     text = f"{free / _GB:.2f} GB free, {needed / _GB:.2f} GB needed by loader workers"
     if needed > free:

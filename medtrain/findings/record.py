@@ -26,12 +26,15 @@ class Record:
 
     def keep_in(self, folder: Path) -> None:
         """Write the findings so far, and again with each new one. A run that resumes keeps its earlier ones."""
+        stored = None
         if self.is_resumed:
             so_far, self.findings = self.findings, Findings(self.accept)
             with suppress(UserError):  # A damaged file is written anew.
-                self.findings.extend(each for each in read_findings(folder) if not each.stops)
+                stored = read_findings(folder)
+                self.findings.extend(each for each in stored if not each.stops)
             self.findings.extend(so_far)
-        write_findings(folder, self.findings)
+        if stored != list(self.findings):
+            write_findings(folder, self.findings)
         self._folder = folder
 
 

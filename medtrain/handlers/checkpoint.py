@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 from ignite.engine import Engine
 
-from medtrain import console
 from medtrain.distributed.world import World
 from medtrain.errors import RunFailed, UserError
+from medtrain.findings import Code, warn
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.log import Log
 from medtrain.handlers.progress import Progress, Stopwatch
@@ -44,18 +44,19 @@ class Checkpoint:
     state: SavedState
     progress: Progress
     catch_up: Callable[[], None]
-    """Reads a step that the host has run ahead of, which may yet fail the run and belongs in the log."""
+    """Reads the steps that the host has run ahead of, which may yet fail the run and belong in the log."""
     vote: Vote
     log: Log
     writer: "CheckpointWriter"
     resources: ExitStack
     world: World
     stopwatch: Stopwatch
+    _has_validated: bool = False
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
         trainer.add_event_handler(RunEvents.STEP_ENDED, self._save_if_due)
-        trainer.add_event_handler(RunEvents.VALIDATION_DUE, self._save_and_wait)
+        trainer.add_event_handler(RunEvents.VALIDATION_DUE, self._save_before_validation)
         trainer.add_event_handler(RunEvents.LOOP_ENDED, self._save_if_new)
         trainer.add_event_handler(RunEvents.RUN_CLOSING, self._save_and_wait)
 
@@ -68,6 +69,14 @@ class Checkpoint:
         is_at_multiple = self.every_steps and self.progress.step % self.every_steps == 0
         if self.vote.is_time_to_save or is_at_multiple:
             self._save_if_new()
+
+    def _save_before_validation(self) -> None:
+        """A GPU is not kept waiting for the disk once a validation has shown that it works."""
+        if self.world.device.type == "cuda" and self._has_validated and not self.progress.is_over:
+            self._save_if_new()
+        else:
+            self._save_and_wait()
+        self._has_validated = True
 
     def _save_and_wait(self) -> None:
         self._save_if_new()
@@ -146,7 +155,7 @@ def newest_checkpoint(run: RunDir) -> dict[str, Any] | None:
         try:
             stored = read_checkpoint(path)
         except Damaged as error:
-            console.warn(f"{error} Falling back to the checkpoint before it.")
+            warn(Code.RESUME_DOUBT, f"{error} Falling back to the checkpoint before it.")
             damaged.append(path)
             continue
         for passed_over in damaged:

@@ -37,7 +37,8 @@ class FollowClock:
 
     def _check(self) -> None:
         progress = self.progress
-        stride = max(progress.last_step // CHECKS, 1)
+        # In between, the clock of a host that runs ahead says nothing of the device.
+        stride = max(progress.last_step // CHECKS // progress.steps_per_wait, 1) * progress.steps_per_wait
         if progress.is_over or progress.step % stride:
             return
         now = self.stopwatch.training_seconds()

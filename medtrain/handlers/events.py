@@ -12,9 +12,9 @@ class RunEvents(EventEnum):
     """There is work to do. What a handler enters into `trainer.resources` now is closed however the run ends."""
     RESUMED = "resumed"
     """The loop starts from a checkpoint, and all handlers of ignite's `STARTED` have run."""
-    STEP_READ = "step_read"
-    """`state.step_values` holds the values of step `state.step_read`. If the host runs ahead, this may come a step
-    late, but always before a checkpoint, a validation, the end of an epoch and the end of the loop."""
+    STEPS_READ = "steps_read"
+    """`state.steps_read` holds the values of one or more steps, by their number. A host that runs ahead reads them
+    late, but always before a checkpoint, a validation and a user's handler. Its handlers may use no collective."""
     STEP_ENDED = "step_ended"
     """All handlers of the step's `ITERATION_COMPLETED` have run, and at the end of an epoch those of the epoch too."""
     VALIDATION_DUE = "validation_due"

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from monai.engines import SupervisedTrainer
@@ -26,6 +26,7 @@ from medtrain.handlers.progress import Progress, Stopwatch
 from medtrain.runs.folder import RunDir, writing
 
 _EVENT_FILES = "events.out.tfevents.*.medtrain"
+_Values = Mapping[str, float | None]
 
 
 class Log:
@@ -55,7 +56,7 @@ class Log:
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
-        trainer.add_event_handler(RunEvents.STEP_READ, self._log_step)
+        trainer.add_event_handler(RunEvents.STEPS_READ, self._log_steps)
         trainer.add_event_handler(RunEvents.SCORED, self._log_validation)
         trainer.add_event_handler(RunEvents.LOOP_ENDED, self._take_down_bar)
 
@@ -72,7 +73,7 @@ class Log:
 
     def _start(self) -> None:
         self._world.on_main(self._open_history)
-        self._step_ended_at = self._stopwatch.training_seconds()
+        self._read_at = self._stopwatch.training_seconds()
         bar = console.ProgressBar("Step", self._progress.last_step, self._progress.step)
         self._bar = self._display.enter_context(bar)
         self._resources.callback(self._take_down_bar)
@@ -84,26 +85,26 @@ class Log:
     def _take_down_bar(self) -> None:
         self._display.close()
 
-    def _log_step(self, trainer: SupervisedTrainer) -> None:
-        step, last_step = trainer.state.step_read, self._progress.last_step
-        values = trainer.state.step_values
-        now = self._stopwatch.training_seconds()
-        speed = self._batch_size / (now - self._step_ended_at)
-        self._step_ended_at = now
-        if self._history and step % self._settings.every_steps == 0:
-            self._history.record("training", step, {**values, "patches_per_second": speed})
+    def _log_steps(self, trainer: Any) -> None:
+        steps, now = trainer.state.steps_read, self._stopwatch.training_seconds()
+        speed = len(steps) * self._batch_size / (now - self._read_at)
+        self._read_at = now
+        if self._history:
+            due = [step for step in steps if step % self._settings.every_steps == 0]
+            self._history.record("training", {step: steps[step] | {"patches_per_second": speed} for step in due})
 
-        self._recent_losses.append(values["loss"])
+        self._recent_losses.extend(values["loss"] for values in steps.values())
+        step, last_step = max(steps), self._progress.last_step
         loss = sum(self._recent_losses) / len(self._recent_losses)
         detail = f"recent loss {loss:.4f}  {step * self._batch_size / now:.1f} patches/s"
         self._bar.total = last_step
-        self._bar.update(step, detail, force_line=step in (1, last_step))
+        self._bar.update(step, detail, force_line=1 in steps or step == last_step)
 
     def _log_validation(self, trainer: SupervisedTrainer) -> None:
         if self._history:
             result = trainer.state.validation
             values = {f"dice/{label}": value for label, value in result.dice.items()}
-            self._history.record("validation", self._progress.step, values | result.metrics, result.preview)
+            self._history.record("validation", {self._progress.step: values | result.metrics}, result.preview)
 
 
 class History:
@@ -127,21 +128,24 @@ class History:
             if self._events and self._files["tensorboard"].tell() == 0:
                 self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
-    def record(
-        self, stage: str, step: int, values: Mapping[str, float | None], picture: np.ndarray | None = None
-    ) -> None:
-        defined = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
-        line = json.dumps({"stage": stage, "step": step, **dict.fromkeys(values), **defined}, ensure_ascii=False)
+    def record(self, stage: str, steps: Mapping[int, _Values], picture: np.ndarray | None = None) -> None:
         with writing(self._run.history):
-            self._files["metrics"].write(line.encode() + b"\n")
-            if self._events:
-                entries = [Summary.Value(tag=f"{stage}/{name}", simple_value=value) for name, value in defined.items()]
-                if picture is not None:
-                    entries.append(Summary.Value(tag=f"{stage}/image, label, prediction", image=_png(picture)))
-                event = Event(wall_time=time.time(), step=step, summary=Summary(value=entries))
-                self._events.write(event.SerializeToString())
+            for step, values in steps.items():
+                self._write(stage, step, values, picture)
             for stream in self._files.values():
                 stream.flush()
+
+    def _write(self, stage: str, step: int, values: _Values, picture: np.ndarray | None) -> None:
+        defined = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
+        line = json.dumps({"stage": stage, "step": step, **dict.fromkeys(values), **defined}, ensure_ascii=False)
+        self._files["metrics"].write(line.encode() + b"\n")
+        if self._events:
+            event = Event(wall_time=time.time(), step=step)
+            for name, value in defined.items():
+                event.summary.value.add(tag=f"{stage}/{name}", simple_value=value)
+            if picture is not None:
+                event.summary.value.add(tag=f"{stage}/image, label, prediction", image=_png(picture))
+            self._events.write(event.SerializeToString())
 
     def lengths(self) -> dict[str, int]:
         return {name: stream.tell() for name, stream in self._files.items()}

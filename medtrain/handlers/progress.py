@@ -10,6 +10,7 @@ from typing import Any
 from medtrain.planning.pace import Pace
 
 ACTIVITIES = ("data", "compute", "communication", "validation", "saving", "handlers")
+_BESIDE_TRAINING = ("validation", "start-up")
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Progress:
     """Steps that were not applied, because their loss or gradient was not finite."""
     signal: int = 0
     """The stop signal that the ranks have agreed on, or 0."""
+    steps_per_wait: int = 1
+    """A host that runs ahead waits for the device and the other ranks only at each multiple of this step."""
     finished_before: bool = False
     """Whether the run's results were already written when `run()` was called."""
 
@@ -78,4 +81,4 @@ class Stopwatch:
 
     def training_seconds(self) -> float:
         self.switch(self._activity)
-        return sum(self.seconds.values()) - self.seconds["validation"]
+        return sum(spent for activity, spent in self.seconds.items() if activity not in _BESIDE_TRAINING)

@@ -41,7 +41,10 @@ class StopsByVote:
 
 
 class Vote:
-    """One small collective after each step and each validation. It sets `progress.signal` and `stopped_early`."""
+    """One small collective after each validation, and after each step at which the host waits anyway.
+
+    It sets `progress.signal` and `stopped_early`.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Vote:
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, self._start)
-        trainer.add_event_handler(RunEvents.STEP_ENDED, self._vote)
+        trainer.add_event_handler(RunEvents.STEP_ENDED, self._vote_if_due)
         trainer.add_event_handler(RunEvents.VALIDATION_ENDED, self._vote)
 
     def restart_save_timer(self) -> None:
@@ -70,6 +73,11 @@ class Vote:
     def _start(self) -> None:
         self._world.watchdog.save_on_signal()
         self.restart_save_timer()
+
+    def _vote_if_due(self, trainer: Any) -> None:
+        step, self.is_time_to_save = self._progress.step, False
+        if step % self._progress.steps_per_wait == 0 or step in getattr(trainer.state, "steps_read", ()):
+            self._vote()
 
     def _vote(self) -> None:
         wants_stop = any(engine.stop_requested for engine in self._engines)

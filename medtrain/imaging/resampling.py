@@ -68,12 +68,12 @@ class Interpolation:
         return not self.weight.any() and np.array_equal(self.lower, np.arange(inputs))
 
 
-def resize(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """An X×Y×Z float32 volume on another grid over the same box."""
+def resize(volume: Any, shape: Sequence[int]) -> Any:
+    """An X×Y×Z float32 array or tensor on another grid over the same box."""
     return interpolate(volume, [Interpolation.between(*edges) for edges in zip(volume.shape, shape, strict=True)])
 
 
-def resize_by_halves(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def resize_by_halves(volume: Any, shape: Sequence[int]) -> Any:
     """`resize` in steps that at most halve an axis. A single step would skip voxels, and not average their noise."""
     while True:
         step = tuple(max(-(-edge // 2), wanted) for edge, wanted in zip(volume.shape, shape, strict=True))

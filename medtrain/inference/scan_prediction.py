@@ -114,10 +114,11 @@ class ScanPredictor:
                 raise UserError(f"{grid.source} has {grid}, which {cause}")
         treatments = [_treatment(plan, mapping) for plan, mapping in zip(plans, mappings, strict=True)]
         images: list[np.ndarray] = []
+        gpu = next((each.device for each in self._segmenters if each.device.type == "cuda"), None)
         for plan, treatment in zip(plans, treatments, strict=True):
             first = treatments.index(treatment)
             is_new = first == len(images)
-            images.append(preprocess(scan.voxels, _spacing(grid, plan), plan)[0] if is_new else images[first])
+            images.append(preprocess(scan.voxels, _spacing(grid, plan), plan, gpu)[0] if is_new else images[first])
         is_ensemble = len(mappings) > 1
         opinions = [Opinion(plan, mapping, is_ensemble) for plan, mapping in zip(self._plans, mappings, strict=True)]
         return PreparedScan(grid, self.origin(scan), tuple(findings), images, mappings, opinions)

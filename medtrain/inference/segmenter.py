@@ -60,7 +60,7 @@ class Segmenter:
         self.calibration = calibration
         self._network, self._overlap, self._autocast_dtype = network, overlap, autocast_dtype
         self._map_batches: MapBatches = map_batches or map
-        self._window_batch, self._mirror = window_batch, mirror
+        self._window_batch, self._mirror = window_batch, mirror or plan.always_mirrors
         self._memory_format = torch.channels_last_3d if is_channels_last(network) else torch.contiguous_format
         # Ranks that share windows must cut the same strips, whatever their GPUs.
         self.slab_bytes = slab_bytes_on(self.device) if map_batches is None else SLAB_BYTES
@@ -73,7 +73,8 @@ class Segmenter:
 
     @property
     def _flips(self) -> list[tuple[int, ...]]:
-        mirrored = [2 + ANATOMICAL_AXES.index(axis) for axis in self.plan.mirror_axes] if self._mirror else []
+        axes = map(ANATOMICAL_AXES.index, self.plan.mirror_axes if self._mirror else ())
+        mirrored = [2 + axis for axis in axes if axis != self.plan.slice_axis]  # Slices are segmented one by one.
         return [dims for count in range(1, len(mirrored) + 1) for dims in combinations(mirrored, count)]
 
     def segment(self, image: np.ndarray, mapping: GridMapping, opinion: Opinion | None = None) -> np.ndarray:
@@ -177,10 +178,12 @@ def _strips(segmenters: Sequence[Segmenter], mappings: Sequence[GridMapping], wi
 
 
 def _decoded(probabilities: torch.Tensor, plan: Plan) -> np.ndarray:
-    if probabilities.is_cuda and plan.activation == "softmax":
-        # One number per voxel crosses to the host, not one per class.
-        return np.array(plan.labels.values, dtype=plan.labels.mask_dtype)[probabilities.argmax(0).cpu().numpy()]
-    return plan.labels.decode(probabilities.cpu().numpy(), plan.activation)
+    """From a GPU, one number for each voxel crosses to the host, or under sigmoid one byte for each output."""
+    if not probabilities.is_cuda:
+        return plan.labels.decode(probabilities.numpy(), plan.activation)
+    if plan.activation == "softmax":
+        return np.array(plan.labels.values, dtype=plan.labels.mask_dtype)[probabilities.argmax(0).int().cpu().numpy()]
+    return plan.labels.decode((probabilities > 0.5).cpu().numpy(), plan.activation)
 
 
 def _beating(batch: torch.Tensor) -> torch.Tensor:

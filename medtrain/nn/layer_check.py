@@ -119,9 +119,9 @@ def _fault_of(
     return f"gives another {differing[0]} than plain torch does" if differing else None
 
 
-def agrees(result: torch.Tensor, wanted: torch.Tensor) -> bool:
+def agrees(result: torch.Tensor, wanted: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
     """A NaN never does."""
-    return bool((result.to(wanted) - wanted).norm() <= TOLERANCE * wanted.norm())
+    return bool((result.to(wanted) - wanted).norm() <= tolerance * wanted.norm())
 
 
 def _results(layer: nn.Module, inputs: list[torch.Tensor], dtype: torch.dtype | None) -> dict[str, torch.Tensor]:

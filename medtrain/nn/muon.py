@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024) for 3D convolutions. torch's own takes only matrices, and needs a second optimiser."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +18,7 @@ class Muon(torch.optim.Optimizer):
     """Moves each inner convolution kernel along its orthogonalised momentum, and all other parameters by AdamW.
 
     A kernel's entries move by about `lr` a step, and AdamW's rate is `adamw_scale * lr`. Without `fused`, AdamW takes
-    torch's plain form, and the CPU orthogonalises.
+    torch's plain form, and the CPU orthogonalises. With it, a group's `lr` may be a tensor on the device.
     """
 
     found_inf: torch.Tensor | None = None
@@ -46,26 +47,33 @@ class Muon(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 used = [parameter for parameter in group["params"] if parameter.grad is not None]
+                by_shape = defaultdict(list)
                 for kernel in filter(_is_inner_kernel, used):
-                    self._move_kernel(kernel, group)
+                    by_shape[kernel.shape].append(kernel)
+                for kernels in by_shape.values():
+                    self._move_kernels(kernels, group)
                 self._move_by_adamw([parameter for parameter in used if not _is_inner_kernel(parameter)], group)
         return loss
 
-    def _move_kernel(self, kernel: Any, group: dict[str, Any]) -> None:
-        state, beta = self.state[kernel], group["betas"][0]
-        if not state:
-            state["exp_avg"] = torch.zeros_like(kernel)
-        before = [] if self.found_inf is None else [(each, each.clone()) for each in (kernel, state["exp_avg"])]
-        state["exp_avg"].lerp_(kernel.grad, 1 - beta)
-        ahead = kernel.grad.lerp(state["exp_avg"], beta).movedim(1, -1)
-        matrix = ahead.flatten(1)
-        update = orthogonalised(matrix if self.defaults["fused"] else matrix.cpu()).to(matrix.device)
-        update = update.view(ahead.shape).movedim(-1, 1)
-        kernel.mul_(1 - group["lr"] * group["weight_decay"])
-        kernel.add_(update, alpha=-group["lr"] * max(matrix.shape) ** 0.5)
+    def _move_kernels(self, kernels: list[Any], group: dict[str, Any]) -> None:
+        """All of one shape at once, each as a matrix with a row for each output channel."""
+        for kernel in kernels:
+            if not self.state[kernel]:
+                self.state[kernel]["exp_avg"] = torch.zeros_like(kernel)
+        momenta = [self.state[kernel]["exp_avg"] for kernel in kernels]
+        gradient, beta = _stacked([kernel.grad for kernel in kernels]), group["betas"][0]
+        applies: Any = 1.0
         if self.found_inf is not None:
-            for tensor, old in before:
-                torch.where(self.found_inf.bool(), old, tensor, out=tensor)
+            # With no gradient, no weight in the mean and no rate, nothing changes.
+            gradient, applies = gradient.nan_to_num_(0, 0, 0), (self.found_inf == 0).float()
+            gradient.mul_(applies)
+        momentum = _stacked(momenta).lerp_(gradient, (1 - beta) * applies)
+        ahead = gradient.lerp_(momentum, beta)
+        update = orthogonalised(ahead if self.defaults["fused"] else ahead.cpu()).to(ahead.device)
+        rate = group["lr"] * applies
+        weights = _stacked(kernels).mul_(1 - rate * group["weight_decay"])
+        _unstack(weights.sub_(update.mul_(rate * max(update.shape[1:]) ** 0.5)), kernels)
+        _unstack(momentum, momenta)
 
     def _move_by_adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
@@ -84,6 +92,7 @@ class Muon(torch.optim.Optimizer):
             steps,
             foreach=False,
             fused=self.defaults["fused"],
+            capturable=group.get("capturable", False),
             found_inf=self.found_inf,
             amsgrad=False,
             maximize=False,
@@ -100,18 +109,41 @@ def _is_inner_kernel(parameter: torch.Tensor) -> bool:
     return parameter.ndim == 5 and min(parameter.shape[:2]) >= _FEWEST_CHANNELS and parameter.shape[2:].numel() > 1
 
 
-def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """`matrix` with its singular values brought near to one, by Newton-Schulz iteration.
+def _stacked(kernels: list[torch.Tensor]) -> torch.Tensor:
+    """With the input channels last, as the kernels of the default network are stored."""
+    return torch.stack([kernel.movedim(1, -1) for kernel in kernels]).flatten(2)
 
-    A kernel has many more columns than rows, so the iteration runs on the small product of its rows.
+
+def _unstack(matrices: torch.Tensor, kernels: list[torch.Tensor]) -> None:
+    stack = matrices.unflatten(2, kernels[0].movedim(1, -1).shape[1:]).movedim(-1, 2)
+    torch._foreach_copy_(kernels, stack.unbind())
+
+
+def orthogonalised(matrices: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A stack of matrices with their singular values brought near to one, by Newton-Schulz iteration.
+
+    A kernel has many more columns than rows, so float32 iterates on the small product of the rows alone. That squares
+    the condition number, so bfloat16, which is a GPU's default, goes back to the rows after each iteration.
     """
-    # That product squares the condition number, which a GPU's TF32 could not bear.
-    rows = matrix.double() if matrix.is_cuda else matrix
-    rows = rows / rows.norm().clamp(min=1e-20)
-    identity = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
-    gram, whitening = torch.addmm(identity, rows, rows.T, beta=_DAMPING), identity
+    dtype = dtype or _fastest_dtype(matrices.device)
+    rows = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).to(dtype)
     constant, linear, quadratic = _POLYNOMIAL
-    for _ in range(_ITERATIONS):
-        factor = torch.addmm(gram, gram, gram, beta=linear, alpha=quadratic).add_(identity, alpha=constant)
-        gram, whitening = factor @ gram @ factor, factor @ whitening
-    return (whitening @ rows).to(matrix.dtype)
+    if dtype == torch.bfloat16:
+        for _ in range(_ITERATIONS):
+            gram = rows @ rows.mT
+            rows = rows.baddbmm(gram.baddbmm(gram, gram, beta=linear, alpha=quadratic), rows, beta=constant)
+        return rows.to(matrices.dtype)
+    identity = torch.eye(rows.shape[1], dtype=dtype, device=rows.device)
+    gram, whitening = identity.baddbmm(rows, rows.mT, beta=_DAMPING), identity
+    for left in reversed(range(_ITERATIONS)):
+        factor = gram.baddbmm(gram, gram, beta=linear, alpha=quadratic).add_(identity, alpha=constant)
+        whitening = factor @ whitening
+        if left:
+            gram = factor @ gram @ factor
+    return (whitening @ rows).to(matrices.dtype)
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """A GPU with no bfloat16 has no TF32 either, which could not bear the product of the rows."""
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32

@@ -79,6 +79,12 @@ def keep_freed_memory() -> None:
             libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def _give_autograd_a_context(device: torch.device) -> None:
+    """Its thread gets one with its first kernel, and cuBLAS warns if that kernel is a matrix product."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device=device, requires_grad=True).exp().backward()
+
+
 @contextmanager
 def numerics(exact: bool, device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
@@ -89,6 +95,7 @@ def numerics(exact: bool, device: torch.device) -> Iterator[None]:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         if device.type == "cuda":
+            _give_autograd_a_context(device)
             undo.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=not exact, deterministic=exact))
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")

@@ -6,10 +6,12 @@ No job waits for another. Entries appear whole, jobs that build the same one wri
 import errno
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +30,7 @@ from medtrain.planning.plan import Plan
 from medtrain.preprocessing.preprocess import preprocess
 from medtrain.text import by
 
-__all__ = ["CachedCase", "CaseCache", "cache_root"]
+__all__ = ["CachedCase", "CaseCache", "CaseList", "cache_root"]
 
 POSITIONS_PER_CLASS = 2000
 OPEN_CASES = 32
@@ -75,9 +77,6 @@ class CaseCache:
             pool.shutdown(cancel_futures=True)
             _mapped.cache_clear()
 
-    def has_foreground(self, name: str) -> bool:
-        return not self._stats[name].label_voxels.keys().isdisjoint(self._plan.labels.values[1:])
-
     def open(self, name: str) -> CachedCase:
         try:
             return _mapped(self._entries[name])
@@ -118,6 +117,20 @@ class CaseCache:
         classes = self._plan.labels.to_indices(read_reference(case, self._options, on=grid).voxels)
         label = mapping.classes_forward(classes)
         return CachedCase(image, label, _foreground_positions(label, self._plan.labels.ignore_index), mapping)
+
+
+@dataclass(frozen=True)
+class CaseList(Sequence[CachedCase]):
+    """Some cases of a cache, each opened when it is asked for."""
+
+    cache: CaseCache
+    names: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.cache.open(self.names[index])
 
 
 def _foreground_positions(label: np.ndarray, ignore_index: int) -> dict[int, np.ndarray]:

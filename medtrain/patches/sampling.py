@@ -1,197 +1,192 @@
-"""Training patches. Each is a pure function of (seed, step, slot in the global batch)."""
+"""This rank's part of each batch. A patch is a pure function of (seed, step, slot in the global batch).
 
-import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+The default augmentation has two ways to the same patches. Either all cases lie on the device and a batch is only its
+`Draws`, or each batch brings the boxes that it reads. Any other transform is called on the host, a patch at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from medtrain import heartbeat
+from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.errors import UserError
-from medtrain.patches.augment import Augment
-from medtrain.patches.cache import CaseCache
+from medtrain.patches.augment import NUMBERS_OF_A_WARP, Augment
 from medtrain.patches.cache_entry import CachedCase
-from medtrain.patches.on_device import PendingPatch, finished
+from medtrain.patches.cutter import Cutter, Draws, Patches, with_positions
+from medtrain.patches.intensities import CHANGES, NOISE_STARTS, amounts_from, noise_table
 from medtrain.patches.patch import PatchSource
-from medtrain.patches.seeds import Purpose, generator, seed_globals
-from medtrain.planning.plan import Plan
-from medtrain.planning.position import position_lines
+from medtrain.patches.placement import NUMBERS_OF_A_PLACE, Placement
+from medtrain.patches.seeds import Purpose, generator, uniform_rows
+from medtrain.patches.transforms import label_fault, plain_tensors, transformed
+from medtrain.patches.voxels import Voxels, boxes_around, laid_out, packed
+from medtrain.planning.plan import UNCLIPPED, Plan
 
-_POSITION_NOISE = 0.01
-"""Of the scan's extent."""
-
-
-@lru_cache(maxsize=4)
-def _case_order(seed: int, cases: int, sweep: int) -> np.ndarray:
-    return generator(seed, Purpose.CASE_ORDER, sweep).permutation(cases)
+_POSITION_NOISE = 0.017
+"""The most that a position channel is off, as a share of the scan's extent. So the network does not lean on how
+exactly the scans are framed."""
 
 
+class Streamed(NamedTuple):
+    """A batch with the voxels that it reads. It is a tuple so that a `DataLoader` pins its tensors."""
+
+    draws: Draws
+    voxels: Voxels
+
+
+class _Drawn(NamedTuple):
+    """On the host, with a row for each patch."""
+
+    cases: np.ndarray
+    corners: np.ndarray
+    positions: np.ndarray
+    augmentation: np.ndarray
+    """The uniform numbers that are left for it."""
+
+
+@dataclass(eq=False)
 class PatchSampler(Dataset):
-    """Item `step` (counted from 1) is the given slots of that step's batch.
+    """Item `step`, counted from 1, is what a loader's worker prepares of that step's batch."""
 
-    With `leaves_pending`, the default augmentation is drawn and not yet applied: `on_device.finished` does that.
-    """
+    names: Sequence[str]
+    cases: Sequence[CachedCase]
+    plan: Plan
+    transform: Any
+    seed: int
+    slots: Sequence[int]
+    is_exact: bool = False
+    cuts_on_host: bool = False
+    """For a device that fails the start-up check."""
 
-    def __init__(
-        self,
-        cache: CaseCache,
-        names: Sequence[str],
-        plan: Plan,
-        transform: Callable,
-        seed: int,
-        slots: Sequence[int],
-        leaves_pending: bool = False,
-    ) -> None:
-        self._cache, self._names, self._plan = cache, sorted(names), plan
-        self._labelled = [name for name in self._names if cache.has_foreground(name)]
-        self._transform, self._seed, self._slots = transform, seed, list(slots)
-        self._leaves_pending = leaves_pending
+    def __post_init__(self) -> None:
+        self._placement = Placement(self.cases, self.plan, self.seed)
+        self._position_axes = [ANATOMICAL_AXES.index(axis) for axis in self.plan.position_axes]
 
-    def __getitem__(self, step: int) -> dict[str, Any]:
-        if self._plan.augments_on_device and type(self._transform) is Augment:
-            names, patches = zip(*(self._pending(step, slot, self._transform) for slot in self._slots), strict=True)
-            batch = {"pending": list(patches), "case": list(names), "slot": self._slots}
-            return batch if self._leaves_pending else finished(batch, torch.device("cpu"))
-        names, images, labels = zip(*(self._sample(step, slot) for slot in self._slots), strict=True)
-        if len({tensor.shape[1:] for tensor in images + labels}) > 1:
+    @property
+    def cuts_on_device(self) -> bool:
+        return type(self.transform) is Augment and not self.cuts_on_host
+
+    def __getitem__(self, step: int) -> Streamed | Patches:
+        if type(self.transform) is not Augment:
+            return self._transformed(step)
+        draws = Draws(*(part[0] for part in self.draws(range(step, step + 1), is_resident=False)))
+        voxels = self._packed(draws.cases.tolist(), draws.boxes.numpy())
+        return Streamed(draws, voxels) if self.cuts_on_device else self.cutter(voxels)(draws)
+
+    def draws(self, steps: range, is_resident: bool) -> Draws:
+        """Each tensor has the steps as a further, first axis."""
+        plan, augment, drawn = self.plan, self.transform, self._drawn(steps)
+        of_warps, of_channels = np.split(drawn.augmentation, [NUMBERS_OF_A_WARP], axis=1)
+        of_channels = of_channels.reshape(len(drawn.cases), plan.in_channels, -1)
+        centres = drawn.corners + (np.array(plan.patch_size) - 1) / 2
+        warps = augment.warps(of_warps, centres, plan.spacing, plan.slice_axis)
+
+        def by_step(rows: np.ndarray) -> np.ndarray:
+            return rows.reshape(len(steps), len(self.slots), *rows.shape[1:])
+
+        if is_resident:
+            boxes = by_step(self._whole_boxes[drawn.cases])
+        else:
+            boxes = boxes_around(by_step(warps), plan.patch_size, by_step(self._placement.shapes[drawn.cases]))
+        return Draws(
+            cases=torch.from_numpy(by_step(drawn.cases)),
+            boxes=torch.from_numpy(boxes),
+            warps=torch.from_numpy(by_step(warps)).float(),
+            amounts=torch.from_numpy(by_step(amounts_from(of_channels[..., 1:], augment.strength))).float(),
+            noise_starts=torch.from_numpy(by_step(of_channels[..., 0] * NOISE_STARTS)).long(),
+            positions=torch.from_numpy(by_step(drawn.positions)).float(),
+        )
+
+    def cutter(self, voxels: Voxels) -> Cutter:
+        plan = self.plan
+        axes, noise = self.transform.axes(plan.spacing, plan.slice_axis), self._noise.to(voxels.images.device)
+        return Cutter(voxels, plan.patch_size, axes, noise, self._position_axes, one_at_a_time=self.is_exact)
+
+    @property
+    def resident_bytes(self) -> int:
+        voxel = self._blank(1, torch.device("meta"))
+        return int(self._placement.shapes.prod(axis=1).sum()) * (voxel.images.nbytes + voxel.labels.nbytes)
+
+    def all_voxels(self, device: torch.device) -> Voxels:
+        voxels = self._blank(int(self._placement.shapes.prod(axis=1).sum()), device)
+        for case, box in enumerate(self._whole_boxes):
+            voxels.fill(box[0], self._packed([case], box[None]))
+        return voxels
+
+    def room_for_boxes(self, device: torch.device) -> Voxels:
+        """Enough for any batch, since a CUDA graph reads from the same addresses in every step."""
+        plan, axes = self.plan, list(self.transform.axes(self.plan.spacing, self.plan.slice_axis))
+        edges, spacing = np.array(plan.patch_size, float), np.array(plan.spacing)
+        edges[axes] = np.linalg.norm((edges * spacing)[axes]) * self.transform.largest_zoom / spacing[axes]
+        largest = np.minimum(np.ceil(edges) + 3, self._placement.shapes).prod(axis=1).max()
+        return self._blank(len(self.slots) * int(largest), device)
+
+    def untransformed(self, step: int) -> list[dict[str, Any]]:
+        """What a transform is given for each slot."""
+        plan, drawn, samples = self.plan, self._drawn(range(step, step + 1)), []
+        for index, corner in zip(drawn.cases, drawn.corners, strict=True):
+            case = self.cases[index]
+            source = PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis)
+            image, label = source.cut()
+            samples.append({"image": image, "label": label, "case": self.names[index], "source": source})
+        return samples
+
+    def _drawn(self, steps: range) -> _Drawn:
+        plan = self.plan
+        turns = range((steps.start - 1) * plan.batch_size, (steps.stop - 1) * plan.batch_size)
+        columns = NUMBERS_OF_A_PLACE + 3 + NUMBERS_OF_A_WARP + plan.in_channels * (1 + len(CHANGES))
+        ours = (np.arange(len(steps))[:, None] * plan.batch_size + self.slots).ravel()
+        uniforms = uniform_rows(self.seed, turns, columns)[ours]
+        of_place, shifts, augmentation = np.split(uniforms, [NUMBERS_OF_A_PLACE, NUMBERS_OF_A_PLACE + 3], axis=1)
+        cases, corners = self._placement(turns.start + ours, of_place)
+        shapes = self._placement.shapes[cases]
+        firsts = 2 * ((corners + 0.5) / shapes + (2 * shifts - 1) * _POSITION_NOISE) - 1
+        return _Drawn(cases, corners, np.stack([firsts, 2 / shapes], axis=2)[:, self._position_axes], augmentation)
+
+    def _transformed(self, step: int) -> Patches:
+        results = []
+        for slot, sample in zip(self.slots, self.untransformed(step), strict=True):
+            random = generator(self.seed, Purpose.TRANSFORM, step, slot)
+            image, label = plain_tensors(transformed(self.transform, sample, random))
+            heartbeat.beat()
+            # The trial before the first step may have missed a transform that seldom applies.
+            if self.plan.strict_components and (fault := label_fault(label, self.plan)):
+                raise UserError(f"In step {step}, `transforms` {fault}")
+            results.append((image, label))
+        if len({tensor.shape[1:] for pair in results for tensor in pair}) > 1:
             raise UserError(
                 "`transforms` gave images or labels of different sizes, which cannot form a batch. Have it keep the "
                 "size of both; a quarter turn needs two equal patch edges."
             )
         # Stacking copies, so nothing that the network gets is a view into the cache.
-        return {"image": torch.stack(images), "label": torch.stack(labels), "case": list(names), "slot": self._slots}
+        images, labels = map(torch.stack, zip(*results, strict=True))
+        drawn = self._drawn(range(step, step + 1))
+        images = with_positions(images, torch.from_numpy(drawn.positions).float(), self._position_axes)
+        return Patches(torch.from_numpy(drawn.cases), images, labels)
 
-    def untransformed(self, step: int) -> list[dict[str, Any]]:
-        """What the transform is given for each slot."""
-        return [_as_sample(*self._place(step, slot)[:2]) for slot in self._slots]
+    @cached_property
+    def _noise(self) -> torch.Tensor:
+        return noise_table(self.seed, self.plan.patch_size)
 
-    def _place(self, step: int, slot: int) -> tuple[str, PatchSource, np.random.Generator]:
-        plan = self._plan
-        position = (step - 1) * plan.batch_size + slot
-        sweep, index = divmod(position, len(self._names))
-        name = self._names[_case_order(self._seed, len(self._names), sweep)[index]]
-        random = generator(self._seed, Purpose.PATCH, step, slot)
-        # Counted out and not drawn, so that every batch is balanced.
-        share = plan.foreground_share
-        on_foreground = math.floor((position + 1) * share) > math.floor(position * share)
-        if on_foreground and plan.foreground_from_labelled and self._labelled and name not in self._labelled:
-            name = self._labelled[random.integers(len(self._labelled))]
-        case = self._cache.open(name)
-        corner = _corner(case, plan, on_foreground, random)
-        return name, PatchSource(case.image, case.label, corner, plan.patch_size, plan.spacing, plan.slice_axis), random
+    @cached_property
+    def _whole_boxes(self) -> np.ndarray:
+        return laid_out(np.zeros_like(self._placement.shapes), self._placement.shapes)
 
-    def _pending(self, step: int, slot: int, augment: Augment) -> tuple[str, PendingPatch]:
-        name, source, random = self._place(step, slot)
-        patch = augment.draw(source, random)
-        heartbeat.beat()
-        return name, patch._replace(positions=self._positions(source, random))
+    @property
+    def _dtype(self) -> torch.dtype:
+        """Intensities that nothing has scaled may be too large for half precision."""
+        is_unbounded = (each.scheme == "none" or each.high >= UNCLIPPED for each in self.plan.normalization)
+        return torch.float32 if any(is_unbounded) else torch.float16
 
-    def _sample(self, step: int, slot: int) -> tuple[str, torch.Tensor, torch.Tensor]:
-        plan = self._plan
-        name, source, random = self._place(step, slot)
-        image, label = plain_tensors(transformed(self._transform, _as_sample(name, source), random))
-        heartbeat.beat()
-        # The trial before the first step may have missed a transform that seldom applies.
-        if plan.strict_components and type(self._transform) is not Augment and (fault := label_fault(label, plan)):
-            raise UserError(f"In step {step}, `transforms` {fault}")
-        if positions := self._positions(source, random):
-            image = torch.cat([image, *(line.expand(1, *plan.patch_size) for line in positions)])
-        return name, image, label
+    def _blank(self, count: int, device: torch.device) -> Voxels:
+        return Voxels.blank(count, self.plan.in_channels, self.plan.labels.ignore_index + 1, self._dtype, device)
 
-    def _positions(self, source: PatchSource, random: np.random.Generator) -> list[torch.Tensor]:
-        # A little off, so that the network does not lean on how exactly the scans are framed.
-        shifted = source.corner + random.normal(0, _POSITION_NOISE, 3) * source.label.shape
-        lines = position_lines(shifted.tolist(), source.size, source.label.shape, self._plan.position_axes)
-        return [torch.from_numpy(line) for line in lines]
-
-
-def _as_sample(name: str, source: PatchSource) -> dict[str, Any]:
-    image, label = source.cut()
-    return {"image": image, "label": label, "case": name, "source": source}
-
-
-def _corner(case: CachedCase, plan: Plan, on_foreground: bool, random: np.random.Generator) -> np.ndarray:
-    patch = np.array(plan.patch_size)
-    spare = case.label.shape - patch
-    lowest, highest = np.minimum(spare, 0), np.maximum(spare, 0)
-    corner = random.integers(lowest, highest, endpoint=True)
-    if on_foreground and case.foreground:
-        # First a class and then one of its voxels, so that small structures are seen as often as large ones.
-        classes = sorted(case.foreground)
-        voxels = case.foreground[classes[random.integers(len(classes))]]
-        if plan.slice_axis is not None:
-            voxels = _in_one_slice(voxels, plan.slice_axis, random)
-        corner = voxels[random.integers(len(voxels))].astype(np.int64) - patch // 2
-        if plan.foreground_jitter:
-            # Or the network would learn that labels lie in the middle of a window.
-            corner += np.round(random.uniform(-1, 1, 3) * plan.foreground_jitter * patch).astype(int)
-    elif plan.foreground_jitter:
-        # By its centre: a corner drawn evenly would hardly ever show the scan's edges, and errors there would stay.
-        corner = random.integers(0, case.label.shape) - patch // 2
-    return np.clip(corner, lowest, highest)
-
-
-def _in_one_slice(voxels: np.ndarray, axis: int, random: np.random.Generator) -> np.ndarray:
-    """A structure's voxels in one slice, drawn evenly from its own and the two just past its ends.
-
-    A 2D network errs mostly at the ends, which have few voxels and would otherwise seldom be seen.
-    """
-    along = voxels[:, axis].astype(np.int64)
-    drawn = random.choice([along.min() - 1, *np.unique(along), along.max() + 1])
-    chosen = voxels[along == np.clip(drawn, along.min(), along.max())].astype(np.int64)
-    chosen[:, axis] = drawn
-    return chosen
-
-
-def transformed(transform: Callable, sample: dict[str, Any], random: np.random.Generator) -> Any:
-    seed_globals(random)
-    if hasattr(transform, "set_random_state"):
-        transform.set_random_state(seed=int(random.integers(2**32)))
-    return transform(sample)
-
-
-def label_fault(label: torch.Tensor, plan: Plan) -> str | None:
-    """What a transform has done wrong to a label, as the rest of a sentence."""
-    if len(label) > 1:
-        is_one_hot = len(label) == plan.out_channels and label.min() >= 0 and label.sum(0).max() < 1.001
-        if is_one_hot and plan.activation == "softmax" and plan.labels.ignore is None:
-            return None  # For a loss that takes it so.
-        return (
-            f"gives the label {len(label)} channels, and must leave it as class indices. Give an intensity transform "
-            "only the key image. For regions, list their values, as in data.labels={whole: [1,2,3], core: [2,3]}."
-        )
-    if not torch.equal(label, label.round()):
-        return (
-            "leaves fractional class indices in the label. Give a spatial transform mode=[bilinear,nearest] for its "
-            "keys [image,label], and give an intensity transform only the key image."
-        )
-    highest = plan.labels.ignore_index - (plan.labels.ignore is None)
-    if label.min() < 0 or label.max() > highest:
-        return f"leaves values in the label that are no class index from 0 to {highest}. Take label out of its keys."
-    return None
-
-
-def plain_tensors(sample: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if isinstance(sample, list) and len(sample) > 1:
-        raise UserError(
-            f"`transforms` returned {len(sample)} crops of one patch (num_samples), and must return one. "
-            "Remove the crop, and set data.patch_size and trainer.batch_size."
-        )
-    if isinstance(sample, list) and sample:
-        sample = sample[0]
-    if not isinstance(sample, dict) or not {"image", "label"} <= sample.keys():
-        raise UserError(
-            f"`transforms` returned a {type(sample).__name__}, but must return one dict with 'image' and 'label'. "
-            "It is given a patch that is already cropped; use MONAI's dictionary transforms, whose names end in d."
-        )
-    return _plain(sample["image"]), _plain(sample["label"])
-
-
-def _plain(values: Any) -> torch.Tensor:
-    """A `MetaTensor` would make every output a view, which in-place activations may not change."""
-    if isinstance(values, torch.Tensor):
-        return values.as_subclass(torch.Tensor).float()
-    return torch.from_numpy(np.ascontiguousarray(values, dtype=np.float32))
+    def _packed(self, indices: Sequence[int], boxes: np.ndarray) -> Voxels:
+        cases = [self.cases[index] for index in indices]
+        images, labels = packed([(case.image, case.label) for case in cases], boxes)
+        return Voxels(images.to(self._dtype), labels)

@@ -20,7 +20,7 @@ from medtrain.planning.nnunet import NnUNetPipeline
 from medtrain.planning.pace import Pace
 from medtrain.screening.profile import Profile
 
-FORMAT = 2
+FORMAT = 3
 SCHEMES = ("zscore", "ct", "minmax", "none")
 ACTIVATIONS = ("softmax", "sigmoid")
 UNCLIPPED = 1e38
@@ -112,13 +112,11 @@ class Plan:
 
     foreground_jitter: float = 0.0
     """How far a patch's centre may lie from its labelled voxel, as a share of the patch's edge."""
-    foreground_from_labelled: bool = False
-    """Whether a patch that should be on a label comes from another case when its own has none."""
-    augments_on_device: bool = False
-    """Whether the default augmentation runs on the training device, and not in the loader."""
 
     window_voxels: int | None = None
     """The largest window of inference, for a network that does not care about its input's size. `None`: the patch."""
+    always_mirrors: bool = False
+    """Whether validation and prediction average over mirror images without being asked."""
     postprocessing: tuple[PartRule, ...] = ()
 
     profile: Profile | None = field(default=None, compare=False)

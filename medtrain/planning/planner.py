@@ -22,7 +22,7 @@ from medtrain.planning.pace import from_setting
 from medtrain.planning.parts import part_rules
 from medtrain.planning.plan import Plan
 from medtrain.planning.position import keeps_positions, telling_axes
-from medtrain.planning.recipes import Recipe, recipe_without_budget
+from medtrain.planning.recipes import LEAST_WORK, Recipe, recipe_for_work
 from medtrain.planning.resolution import Resolution, plan_resolution
 from medtrain.planning.source import open_source
 from medtrain.planning.topology import Depth, fit_patch, in_plane, kernels_for, strides_for, with_slice_axis
@@ -39,6 +39,7 @@ FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
 WHOLE_SCAN_COVERAGE = 0.5
 LABELS_THAT_CROWD = 4
 """With this many labels, plain Dice lets the small ones go unlearned for long."""
+PASSES_WITHOUT_BUDGET = 2000
 WINDOW_VOXELS, WINDOW_LOGITS = 2**21, 2**26
 
 
@@ -64,6 +65,21 @@ def uses_planned_unet(config: Config) -> bool:
     return config.model.get("_target_") == PLANNED_UNET
 
 
+def recipe_for(dataset: Dataset, split: Split, config: Config, hardware: Hardware) -> Recipe:
+    """For a run with no budget. A GPU does the work that the dataset asks for, and a CPU a few minutes of it."""
+    work: float = LEAST_WORK
+    if hardware.device != "cpu":
+        regions = [_voxels_to_learn(dataset.stats[name], dataset.labels) for name in split.train]
+        work = max(work, PASSES_WITHOUT_BUDGET * sum(regions))
+    return recipe_for_work(uses_planned_unet(config), work, config.trainer.max_steps)
+
+
+def _voxels_to_learn(case: CaseStats, labels: LabelSet) -> float:
+    """The region around the labels, which is about a tenth labels, or else a tenth of the scan."""
+    labelled, scan = sum(case.label_voxels.get(value, 0) for value in labels.values[1:]), math.prod(case.content_shape)
+    return min(max(10 * labelled, scan / 10), scan)
+
+
 def make_plan(dataset: Dataset, split: Split, config: Config, hardware: Hardware, recipe: Recipe | None = None) -> Plan:
     """`recipe` is the scale that a time budget has chosen."""
     source = open_source(config.trainer.init_from)
@@ -81,7 +97,7 @@ def _plan_from_scratch(
     if not cases:
         raise UserError("The split leaves no case to train on. Add cases, or choose another data.fold.")
     planned_unet = uses_planned_unet(config)
-    recipe = recipe or recipe_without_budget(hardware.device, planned_unet, trainer.max_steps)
+    recipe = recipe or recipe_for(dataset, split, config, hardware)
     if planned_unet and (widths := _model_argument(config, "widths")):
         recipe = replace(recipe, features=tuple(widths))
     activation = _activation(data.activation, labels)
@@ -118,14 +134,12 @@ def _plan_from_scratch(
         # Adam's best rate falls in step with the width of a network.
         learning_rate=round(RATE_TIMES_WIDTH / recipe.features[0], 5),
         foreground_share=_given(data.foreground_share, _foreground_share(labels, cases)),
-        foreground_from_labelled=True,
         mirror_axes=(
             safe_mirror_axes(labels, cases)
             if data.mirror_axes is None
             else checked_mirror_axes(data.mirror_axes, labels)
         ),
         augmentation=_augmentation(recipe, steps, passes),
-        augments_on_device=True,
         postprocessing=part_rules(labels, cases) if data.postprocess else (),
         profile=training_profile(cases, dataset.channel_names, labels),
         max_steps=steps,
@@ -139,7 +153,7 @@ def _plan_from_scratch(
             "spacing": resolution.spacing_reason,
             "dimension": resolution.dimension_reason,
             "patches": "set by data.patch_size" if data.patch_size else "as wide a view as leaves enough steps",
-            "network": "as wide as leaves enough steps" if trainer.budget else f"sized for the {hardware.device}",
+            "network": "as wide as leaves enough steps",
             "augmentation": f"training sees each label about {passes:.0f} times",
         },
     )
@@ -171,9 +185,14 @@ def _for_planned_unet(
     # Where stray parts can be removed afterwards, the network needs to see less of the background.
     organs = [rule for rule in part_rules(plan.labels, cases) if rule.most_parts and rule.value]
     on_labels = 0.85 if len(organs) == len(plan.labels.structures) else 0.5
+    # It pays once training has shown each mirror image as often as the scan, and in 2D it costs little.
+    is_fully_mirrored = plan.augmentation == 1 and {"augmentation", "mirror_axes"} <= set(
+        plan_references(config.transforms)
+    )
     return replace(
         plan,
         planned_unet=True,
+        always_mirrors=is_fully_mirrored and plan.slice_axis is not None,
         strides=strides,
         depths=tuple(recipe.depths[min(level, len(recipe.depths) - 1)] for level in range(len(plan.features))),
         norm=norm,

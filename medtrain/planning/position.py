@@ -23,20 +23,10 @@ def position_channels(
 ) -> np.ndarray:
     """One channel per axis for a box of a volume of `shape`, running from -1 to 1 across that volume."""
     channels = np.empty((len(axes), *size), dtype=np.float32)
-    for channel, line in zip(channels, position_lines(corner, size, shape, axes), strict=True):
-        channel[...] = line
-    return channels
-
-
-def position_lines(
-    corner: Sequence[float], size: Sequence[int], shape: Sequence[int], axes: Sequence[str]
-) -> list[np.ndarray]:
-    """Those channels before they are broadcast to the box."""
-    lines = []
-    for axis in map(ANATOMICAL_AXES.index, axes):
+    for channel, axis in zip(channels, map(ANATOMICAL_AXES.index, axes), strict=True):
         line = (corner[axis] + np.arange(size[axis]) + 0.5) / shape[axis] * 2 - 1
-        lines.append(line.astype(np.float32).reshape(-1, *[1] * (2 - axis)))
-    return lines
+        channel[...] = line.reshape(-1, *[1] * (2 - axis))
+    return channels
 
 
 def keeps_positions(config: Config) -> bool:

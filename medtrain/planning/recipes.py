@@ -1,4 +1,4 @@
-"""The scales at which a run can be planned, from seconds on a CPU to days on GPUs."""
+"""The scales at which a run can be planned, from seconds on a CPU to days on GPUs. One table serves all devices."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class Recipe:
     largest_batch: int = 32
     patch_covers_volume: bool = False
     steps: int = 1000
-    """When the run has neither a budget nor a number of steps."""
+    """The length of a run that nothing else has given one."""
     steps_per_epoch: int | None = None
     """`None` is one patch per training case."""
     validations: int = 4
@@ -100,7 +100,6 @@ _HOURS_ON_A_GPU = Recipe(
     largest_batch=8,
     scan_voxels=math.inf,
     patch_covers_volume=True,
-    steps=50_000,
     steps_per_epoch=250,
     validations=20,
     fully_augmented_from_steps=10_000,
@@ -108,33 +107,42 @@ _HOURS_ON_A_GPU = Recipe(
 _PLANNED_LADDER = [_SECONDS, _MINUTES, _AN_HOUR, _MINUTES_ON_A_GPU, _HOURS_ON_A_GPU]
 
 # Other networks run their first level at full resolution, so they are narrower for the same time.
-_OTHER_ON_CPU = Recipe(0, features=(8, 16, 32, 64, 128), patch_voxels=64**3, scan_voxels=2**20)
-_OTHER_ON_GPU = replace(_HOURS_ON_A_GPU, fewest_steps=5_000, depths=())
+NARROW = Recipe(0, features=(8, 16, 32, 64, 128), patch_voxels=64**3, scan_voxels=2**20)
+_WIDE = replace(_HOURS_ON_A_GPU, fewest_steps=10_000, depths=())
 _MIDDLE_WIDTH = (16, 32, 64, 128, 256)
-_OTHER_LADDERS = {
-    "cpu": [
-        replace(_OTHER_ON_CPU, patch_voxels=32**3, scan_voxels=2**19),
-        replace(_OTHER_ON_CPU, fewest_steps=1_000, features=_MIDDLE_WIDTH, patch_voxels=32**3),
-        replace(_OTHER_ON_CPU, fewest_steps=1_800, features=_MIDDLE_WIDTH, scan_voxels=2**21),
-        replace(_OTHER_ON_CPU, fewest_steps=10_000, features=_OTHER_ON_GPU.features, scan_voxels=2**23),
-    ],
-    "cuda": [
-        replace(_OTHER_ON_GPU, fewest_steps=0, features=_MIDDLE_WIDTH, patch_voxels=64**3, scan_voxels=2**21),
-        replace(_OTHER_ON_GPU, fewest_steps=1_500, features=_MIDDLE_WIDTH, patch_voxels=96**3, scan_voxels=2**23),
-        _OTHER_ON_GPU,
-    ],
-}
+_OTHER_LADDER = [
+    replace(NARROW, patch_voxels=32**3, scan_voxels=2**19),
+    replace(NARROW, fewest_steps=1_000, features=_MIDDLE_WIDTH, patch_voxels=32**3),
+    replace(NARROW, fewest_steps=1_800, features=_MIDDLE_WIDTH, scan_voxels=2**21),
+    replace(
+        _WIDE, fewest_steps=5_000, features=_MIDDLE_WIDTH, patch_voxels=96**3, step_voxels=2**21, scan_voxels=2**23
+    ),
+    _WIDE,
+]
+
+MOST_STEPS = 50_000
+LEAST_WORK = _MINUTES.steps * _MINUTES.step_voxels
+"""In voxels that pass through the network. It is all that a CPU is asked for without a budget or a number of steps."""
 
 
-def ladder(device: str, planned_unet: bool) -> list[Recipe]:
-    """Ever larger recipes, for a time budget to choose from."""
-    return _PLANNED_LADDER if planned_unet else _OTHER_LADDERS[device]
+def ladder(planned_unet: bool) -> list[Recipe]:
+    """Ever larger recipes, the same for every device."""
+    return _PLANNED_LADDER if planned_unet else _OTHER_LADDER
 
 
-def recipe_without_budget(device: str, planned_unet: bool, steps: int | None) -> Recipe:
-    if not planned_unet:
-        return _OTHER_ON_CPU if device == "cpu" else _OTHER_ON_GPU
-    if device != "cpu":
-        return _HOURS_ON_A_GPU
-    on_cpu = [_SECONDS, _MINUTES, _AN_HOUR]
-    return [recipe for recipe in on_cpu if recipe.fewest_steps <= (steps or _MINUTES.steps)][-1]
+def recipe_for_work(planned_unet: bool, work: float, steps: int | None) -> Recipe:
+    """The largest recipe that gets its steps, if `work` voxels pass through the network or the run has `steps`.
+
+    Given steps take no larger a recipe than the work would, or than the third.
+    """
+    recipes = _PLANNED_LADDER if planned_unet else [NARROW, *_OTHER_LADDER[2:]]
+    if not planned_unet and work <= LEAST_WORK:
+        return NARROW
+
+    def steps_of(recipe: Recipe) -> int:
+        return min(round(work / max(recipe.step_voxels, 2 * recipe.patch_voxels)), MOST_STEPS)
+
+    afforded = [recipe for recipe in recipes if recipe.fewest_steps <= steps_of(recipe)]
+    if steps is None:
+        return replace(afforded[-1], steps=max(steps_of(afforded[-1]), NARROW.steps))
+    return [recipe for recipe in recipes[: max(len(afforded), 3)] if recipe.fewest_steps <= steps][-1]

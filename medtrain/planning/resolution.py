@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from medtrain.planning.recipes import Recipe
 THICK_SLICE_RATIO = 3
 VOXELS_ACROSS_STRUCTURE, VOXELS_ACROSS_LESION = 2, 3
 """The fewest that coarsening leaves. A lesion is small along every axis, and loses more than a sheet or a tube."""
+VOXELS_ACROSS_THINNEST = 1.5
+"""The two above are for the lower quartile of the labels. No label at all may fall below this."""
 LEAST_SAVING = 1.5
 """Resampling blurs, so it must divide the number of voxels by this much."""
 MOST_LABELS_CROPPED = 1e-3
@@ -125,10 +128,12 @@ def _coarsest_spacing(cases: Sequence[CaseStats], values: Sequence[int]) -> tupl
             lesions.append(0.83 * np.percentile(np.concatenate(parts), 25) ** (1 / 3))
     thin = float(np.percentile(thickness or [0], 25, method="lower"))
     limits = [(thin / VOXELS_ACROSS_STRUCTURE, f"the thinner structures, which are {thin:.2g} mm across")]
+    thinnest = float(min(thickness, default=0))
+    limits += [(thinnest / VOXELS_ACROSS_THINNEST, f"the thinnest structure, which is {thinnest:.2g} mm across")]
     limits += [
         (size / VOXELS_ACROSS_LESION, f"the smaller lesions, which are {size:.2g} mm across") for size in lesions
     ]
-    return min(limits)
+    return min(limits, key=itemgetter(0))
 
 
 def _slice_axis(

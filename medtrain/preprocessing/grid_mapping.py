@@ -64,12 +64,19 @@ class GridMapping:
         return tuple(slice(start, start + edge) for start, edge in zip(self.crop_start, self.crop_shape, strict=True))
 
     def image_forward(
-        self, channel: np.ndarray, normalize: Callable[[np.ndarray], np.ndarray], plan: Plan
+        self,
+        channel: np.ndarray,
+        normalize: Callable[[np.ndarray], np.ndarray],
+        plan: Plan,
+        gpu: torch.device | None = None,
     ) -> np.ndarray:
-        """Normalising comes after the crop, so that a blank border cannot change it."""
+        """Normalising comes after the crop, so that a blank border cannot change it. A `gpu` does the resizing."""
         image = normalize(channel[self.crop])
         if plan.nnunet is None:
-            return (resize_by_halves if plan.antialias else resize)(image, self.shape)
+            resized = resize_by_halves if plan.antialias else resize
+            if gpu is None or image.shape == self.shape:
+                return resized(image, self.shape)
+            return resized(torch.from_numpy(image).to(gpu), self.shape).cpu().numpy()
         if plan.nnunet.cubic:
             image = resize_cubic(image, self.shape, next((axis for axis in range(3) if self.nearest[axis]), None))
         return interpolate(image, list(map(Interpolation.along, image.shape, self.shape, self.nearest)))

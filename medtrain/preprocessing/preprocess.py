@@ -9,13 +9,16 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from medtrain.planning.nnunet import inside_nonzero
 from medtrain.planning.plan import Normalization, Plan
 from medtrain.preprocessing.grid_mapping import GridMapping
 
 
-def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tuple[np.ndarray, GridMapping]:
+def preprocess(
+    voxels: np.ndarray, spacing: Sequence[float], plan: Plan, gpu: torch.device | None = None
+) -> tuple[np.ndarray, GridMapping]:
     """C×X×Y×Z voxels, normalised and on the network's grid, and the mapping that leads there and back."""
     mapping = GridMapping.of(voxels, spacing, plan)
     image = np.empty((len(voxels), *mapping.shape), dtype=np.float32)
@@ -23,7 +26,7 @@ def preprocess(voxels: np.ndarray, spacing: Sequence[float], plan: Plan) -> tupl
     inside = inside_nonzero(voxels[:, *mapping.crop]) if is_masked else None
     for result, channel, normalization in zip(image, voxels, plan.normalization, strict=True):
         result[...] = mapping.image_forward(
-            channel, partial(normalize, normalization=normalization, inside=inside), plan
+            channel, partial(normalize, normalization=normalization, inside=inside), plan, gpu
         )
     return image, mapping
 

@@ -9,20 +9,24 @@ from functools import partial
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
-from medtrain import console
 from medtrain.config.schema import Component, Config
 from medtrain.distributed.world import World
+from medtrain.findings import Code, warn
 from medtrain.nn.layer_check import agrees, sound_layer_settings
 from medtrain.nn.layout import make_channels_last
 from medtrain.nn.precision import naming_inexact_operations
-from medtrain.patches.augment import INTENSITY_CHANGES
-from medtrain.patches.on_device import PendingPatch, finish_patch
+from medtrain.patches.cutter import Cutter, Draws, Patches
+from medtrain.patches.intensities import CHANGES, noise_table
+from medtrain.patches.voxels import Voxels
 from medtrain.planning.plan import Plan
 from medtrain.training.components.optimizers import build_optimizer
-from medtrain.training.run_ahead import HostCopy, skipping_if
+from medtrain.training.step.update import Stepper
 
 _FUSED_UNASKED = ("medtrain.Muon", "torch.optim.Adam", "torch.optim.AdamW")
+_UPDATE_TOLERANCE = 0.25
+"""Muon's iteration in bfloat16 is steep, and magnifies its rounding."""
 
 
 @naming_inexact_operations()
@@ -33,41 +37,42 @@ def with_sound_defaults(config: Config, plan: Plan, world: World) -> Config:
 
 
 def _with_sound_optimizer(config: Config, world: World) -> Config:
-    if config.optimizer["_target_"] not in _FUSED_UNASKED:
+    if config.optimizer["_target_"] not in _FUSED_UNASKED or "fused" in config.optimizer:
         return config
-    component = {"_target_": config.optimizer["_target_"]}
-    if "fused" not in config.optimizer and (fault := _on_any_rank(world, _update_fault(component, world.device))):
-        console.warn(f"{fault}. medtrain falls back on optimizer.fused=false, which is slower.")
+    if fault := _on_any_rank(world, _update_fault({"_target_": config.optimizer["_target_"]}, world.device)):
+        warn(Code.SLOW_PATH, f"{fault}. medtrain falls back on optimizer.fused=false, which is slower.")
         return replace(config, optimizer=config.optimizer | {"fused": False})
-    may_run_ahead = config.trainer.run_ahead is None and config.optimizer.get("fused", True)
-    if may_run_ahead and (fault := _on_any_rank(world, _skip_fault(component, world.device))):
-        console.warn(f"{fault}. medtrain falls back on trainer.run_ahead=false, which is slower.")
-        return replace(config, trainer=replace(config.trainer, run_ahead=False))
     return config
 
 
 def augments_soundly(world: World) -> bool:
-    """Whether every rank's device augments a patch as the CPU does. If not, the loader must, and a warning says so."""
+    """Whether every rank's device augments a batch as the CPU does. If not, the loader must, and a warning says so."""
     if fault := _on_any_rank(world, _augmentation_fault(world.device)):
-        console.warn(f"{fault}. medtrain falls back on augmenting in the loader, which needs more data.workers.")
+        warn(
+            Code.SLOW_PATH, f"{fault}. medtrain falls back on augmenting in the loader, which needs more data.workers."
+        )
     return not fault
 
 
 def _augmentation_fault(device: torch.device) -> str | None:
-    image = torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0))
-    # Each device has its own random numbers, so the noise is drawn and then counts for nothing.
-    changes = [[(name, 0.0 if name == "noise" else 0.8) for name in INTENSITY_CHANGES]]
-    warp = torch.tensor([[0.9, -0.3, 0.0, 7.23], [0.3, 0.9, 0.0, 7.87], [0.0, 0.0, 1.0, 0.13]])
-    for depth in (16, 1):
-        box = image[..., :depth].contiguous()
-        patch = PendingPatch(box, (box > 0).to(torch.uint8), (12, 12, depth), warp, [1], changes, 0)
-        expected = finish_patch(patch, torch.device("cpu"))
-        try:
-            if not all(map(agrees, finish_patch(patch, device), expected)):
-                return "Augmentation gives another patch than on the CPU"
-        except RuntimeError as error:
-            return f"Augmentation fails ({str(error).strip().splitlines()[0]})"
-    return None
+    noise = noise_table(0, (12, 12, 12))
+    voxels = Voxels(noise[: 16**3, None].half(), (noise[: 16**3] > 0).byte())
+    warp = [[0.9, -0.3, 0.0, 7.23], [0.3, 0.9, 0.0, 7.87], [0.0, 0.0, 1.0, 7.13]]
+    amounts = [change.most for change in CHANGES.values()]
+    draws = Draws(*map(torch.tensor, ([0], [[0, 0, 0, 0, 16, 16, 16]], [warp], [[amounts]], [[5]], [[[-1, 0.1]]])))
+
+    def cut_on(device: torch.device) -> Patches:
+        its_voxels, its_draws, its_noise = tree_map_only(
+            torch.Tensor, lambda each: each.to(device), (voxels, draws, noise)
+        )
+        return Cutter(its_voxels, (12, 12, 12), (0, 1, 2), its_noise, position_axes=[0])(its_draws)
+
+    expected = cut_on(torch.device("cpu"))
+    try:
+        is_sound = all(map(agrees, cut_on(device)[1:], expected[1:]))
+    except RuntimeError as error:
+        return f"Augmentation fails ({str(error).strip().splitlines()[0]})"
+    return None if is_sound else "Augmentation gives another patch than on the CPU"
 
 
 def _on_any_rank(world: World, own_fault: str | None) -> str | None:
@@ -78,30 +83,19 @@ def _on_any_rank(world: World, own_fault: str | None) -> str | None:
 def _update_fault(component: Component, device: torch.device) -> str | None:
     def movement(component: Component, device: torch.device) -> list[torch.Tensor]:
         weights, optimizer = _toy(component, device)
-        for seed in range(2):
-            _set_gradients(weights, seed)
-            optimizer.step()
+        stepper = Stepper(optimizer, device)
+        stepper.send_rates()
+        for seed, is_bad in enumerate((False, True, False)):
+            _set_gradients(weights, seed, scale=torch.nan if is_bad else 1.0)
+            stepper.step_unless(torch.tensor(float(is_bad), device=device))
         return [weight.detach().cpu() for weight in weights]
 
     expected = movement(component | {"fused": False}, torch.device("cpu"))
     try:
-        is_sound = all(map(agrees, movement(component, device), expected))
+        is_sound = all(map(partial(agrees, tolerance=_UPDATE_TOLERANCE), movement(component, device), expected))
     except RuntimeError as error:
         return f"The optimiser fails ({str(error).strip().splitlines()[0]})"
-    return None if is_sound else "The optimiser takes another step than its plain form does"
-
-
-def _skip_fault(component: Component, device: torch.device) -> str | None:
-    weights, optimizer = _toy(component, device)
-    moved = []
-    for is_bad in (True, False):
-        _set_gradients(weights, seed=0, scale=torch.nan if is_bad else 1.0)
-        with skipping_if(torch.tensor(is_bad, device=device), optimizer):
-            optimizer.step()
-        moved.append(HostCopy(torch.stack([weight.detach().norm() for weight in weights]), device))
-    after_bad, after_good = (copy.read() for copy in moved)
-    is_sound = (after_bad == 0).all() and (after_good > 0).all()
-    return None if is_sound else "The optimiser cannot skip a step that is not finite"
+    return None if is_sound else "The optimiser takes or skips a step otherwise than its plain form does"
 
 
 def _toy(component: Component, device: torch.device) -> tuple[list[nn.Parameter], Optimizer]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from medtrain import console
 from medtrain.config.components import instantiate
+from medtrain.config.schema import Config
 from medtrain.config.settings import seconds
 from medtrain.distributed.world import World
-from medtrain.handlers.average import AverageWeights
+from medtrain.findings import Code, warn
 from medtrain.handlers.best import KeepBest
 from medtrain.handlers.checkpoint import Checkpoint, CheckpointWriter
 from medtrain.handlers.clock import FollowClock
@@ -29,7 +29,10 @@ from medtrain.handlers.validate import Validate
 from medtrain.handlers.vote import Vote
 from medtrain.nn.footprint import release_gpu_memory
 from medtrain.nn.losses.targets import Targets
+from medtrain.patches.cache import CaseList
+from medtrain.patches.cutter import Cutter
 from medtrain.patches.sampling import PatchSampler
+from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.training.components.handlers import attach_from_config
 from medtrain.training.components.learner import build_learner, fresh_network
@@ -37,17 +40,25 @@ from medtrain.training.components.optimizers import build_optimizer, build_sched
 from medtrain.training.components.trial import try_components
 from medtrain.training.device_check import augments_soundly, with_sound_defaults
 from medtrain.training.experiment import Experiment, flatten
-from medtrain.training.gradients import (
+from medtrain.training.loader import StepLoader, loader_workers
+from medtrain.training.resume import Resume
+from medtrain.training.sizing import keeps_cases_on_device
+from medtrain.training.state import TrainState
+from medtrain.training.step.cuda import keep_compiled_code
+from medtrain.training.step.gradients import (
     AveragedGradients,
     ExactGradients,
+    Gradients,
     MicroBatch,
     Seeder,
     split_batch,
 )
-from medtrain.training.resume import Resume
-from medtrain.training.state import TrainState
-from medtrain.training.step import TrainingStep
-from medtrain.training.trainer import StepLoader, Trainer, loader_workers
+from medtrain.training.step.iteration import TrainingStep, steps_ahead
+from medtrain.training.step.readout import Readout
+from medtrain.training.step.replay import Replay
+from medtrain.training.step.tensors import TensorStep
+from medtrain.training.step.update import Stepper, WeightAverage
+from medtrain.training.trainer import Trainer
 from medtrain.training.validation import Evaluator
 
 
@@ -59,31 +70,34 @@ def build_trainer(experiment: Experiment, world: World, stopwatch: Stopwatch) ->
     experiment = try_components(experiment, world)
     release_gpu_memory(world.device)
     config, plan = experiment.config, experiment.plan
-    state = build_state(experiment, world)
-    micro_batches = _micro_batches(plan.batch_size, config.trainer.accumulation, world)
-    seeder = Seeder(config.seed, plan.batch_size, world.device)
+    state = build_state(config, plan, world)
+    gradients = build_gradients(config, plan, state, world, stopwatch)
+    _warn_of_idle_ranks(gradients.micro_batches, world)
 
-    kind = ExactGradients if config.trainer.exact else AveragedGradients
-    gradients = kind(state.learner, micro_batches, seeder, world, state.scaler, stopwatch)
-    targets = Targets(plan, world.device)
-    metrics = build_metrics(config.metrics, "training", plan)
-    step = TrainingStep(
-        state,
-        gradients,
-        targets,
-        experiment.unknown_outputs,
-        metrics,
-        config.trainer,
-        seeder,
-        world,
-        stopwatch,
-        plan.spacing,
+    names = sorted(experiment.split.train)
+    sampler = PatchSampler(
+        names,
+        CaseList(experiment.cache, names),
+        plan,
+        instantiate("transforms", config.transforms),
+        config.seed,
+        gradients.slots,
+        is_exact=config.trainer.exact,
+        cuts_on_host=world.device.type == "cuda" and not augments_soundly(world),
     )
+    is_resident = sampler.cuts_on_device and keeps_cases_on_device(experiment, sampler.resident_bytes, world)
+    workers = loader_workers(config.data.workers, world)
+    loader = StepLoader(sampler, is_resident, workers, state.progress, gradients.seeder, world, stopwatch)
+
+    unknown = experiment.unknown_outputs.of(names, world.device)
+    tensors = build_tensor_step(config, plan, state, gradients, loader.cutter, unknown)
+    metrics = build_metrics(config.metrics, "training", plan)
+    readout = Readout(gradients, list(metrics), config.trainer.max_skipped_steps, state.progress)
+    ahead = steps_ahead(config.trainer.run_ahead, plan, world.device)
+    step = TrainingStep(tensors, Replay(tensors, stopwatch), readout, metrics, plan.spacing, stopwatch, ahead)
 
     evaluator = Evaluator(experiment, state.scored_network, build_metrics(config.metrics, "validation", plan), world)
-    sampler = build_sampler(experiment, micro_batches, world)
-    loader = StepLoader(sampler, loader_workers(config, world), state.progress, seeder, world, stopwatch)
-    return Trainer(state, loader, step, evaluator, plan.steps_per_epoch, seeder, world, stopwatch)
+    return Trainer(state, loader, step, evaluator, plan.steps_per_epoch, gradients.seeder, world, stopwatch)
 
 
 def attach_handlers(
@@ -145,8 +159,6 @@ def attach_handlers(
     if resumed:
         Resume(resumed, state, log, world, stopwatch).attach(trainer)
     # Handlers of the same event run in this order.
-    if state.average is not None and config.trainer.ema:
-        AverageWeights(state.network, state.average, config.trainer.ema, progress).attach(trainer)
     if plan.budget and plan.pace:
         clock = FollowClock(
             seconds(plan.budget), lambda: experiment.save(run, progress.pace), progress, world, stopwatch
@@ -163,14 +175,13 @@ def attach_handlers(
     return results
 
 
-def build_state(experiment: Experiment, world: World) -> TrainState:
-    config, plan = experiment.config, experiment.plan
+def build_state(config: Config, plan: Plan, world: World) -> TrainState:
     average = fresh_network(config, plan, world)[0].requires_grad_(False) if config.trainer.ema else None
     learner = build_learner(config, plan, world)
     world.copy_from_main_([*learner.parameters(), *learner.buffers()])
     if config.trainer.compile:
-        # In place, so that the state dict keeps its names.
-        learner.compile()
+        keep_compiled_code()
+        learner.compile()  # In place, so that the state dict keeps its names.
     optimizer = build_optimizer(config.optimizer, learner)
     return TrainState(
         network=learner.network,
@@ -183,21 +194,33 @@ def build_state(experiment: Experiment, world: World) -> TrainState:
     )
 
 
-def _micro_batches(batch_size: int, accumulation: int, world: World) -> list[MicroBatch]:
-    micro_batches = split_batch(batch_size, accumulation, world.rank, world.size)
+def build_gradients(config: Config, plan: Plan, state: TrainState, world: World, stopwatch: Stopwatch) -> Gradients:
+    micro_batches = split_batch(plan.batch_size, config.trainer.accumulation, world.rank, world.size)
+    seeder = Seeder(config.seed, plan.batch_size, world.device)
+    kind = ExactGradients if config.trainer.exact else AveragedGradients
+    return kind(state.learner, micro_batches, seeder, world, state.scaler, stopwatch)
+
+
+def build_tensor_step(
+    config: Config,
+    plan: Plan,
+    state: TrainState,
+    gradients: Gradients,
+    cutter: Cutter | None,
+    unknown: torch.Tensor | None = None,
+) -> TensorStep:
+    world, settings, average = gradients.world, config.trainer, None
+    if state.average is not None and settings.ema:
+        average = WeightAverage(state.network, state.average, settings.ema, world.device)
+    stepper, targets = Stepper(state.optimizer, world.device), Targets(plan, world.device)
+    return TensorStep(state, cutter, gradients, stepper, average, targets, unknown, settings, world)
+
+
+def _warn_of_idle_ranks(micro_batches: list[MicroBatch], world: World) -> None:
     smallest = len(micro_batches[-1].all_slots)
     if smallest < world.size:
-        console.warn(
+        warn(
+            Code.SLOW_PATH,
             f"{smallest} patches at a time leave some of the {world.size} ranks idle. The result is the "
-            f"same; trainer.batch_size={world.size * accumulation} would use them all."
+            f"same; trainer.batch_size={world.size * len(micro_batches)} would use them all.",
         )
-    return micro_batches
-
-
-def build_sampler(experiment: Experiment, micro_batches: list[MicroBatch], world: World) -> PatchSampler:
-    config = experiment.config
-    slots = [slot for micro_batch in micro_batches for slot in micro_batch.slots_to_run]
-    transform = instantiate("transforms", config.transforms)
-    on_device = world.device.type != "cuda" or augments_soundly(world)
-    cache, names = experiment.cache, experiment.split.train
-    return PatchSampler(cache, names, experiment.plan, transform, config.seed, slots, leaves_pending=on_device)

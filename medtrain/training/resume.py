@@ -97,7 +97,9 @@ def find_resume_point(run: RunDir, config: Config, dataset: Dataset) -> tuple[Pl
 
 
 def _refuse_changes(run: RunDir, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    before = dict(stored["settings"])
+    # A setting may have become free since the run was stored.
+    free = [key for key, entry in SETTINGS.items() if entry.metadata["free"]]
+    before = {key: value for key, value in stored["settings"].items() if key not in free}
     if "extended_from" in stored:
         before["trainer.max_steps"] = now["plan"]["max_steps"]
     # These have done their work once a run has begun, so they may be left out, though not changed.

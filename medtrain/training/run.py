@@ -34,13 +34,14 @@ from medtrain.planning.plan import FORMAT as PLAN_FORMAT
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir, new_run_name, writing
 from medtrain.runs.weights import checksum
+from medtrain.text import counted
 from medtrain.training.budget import plan_together
 from medtrain.training.experiment import Experiment, open_dataset, open_dataset_together, set_up, using_cache
 from medtrain.training.factory import attach_handlers, build_trainer
 from medtrain.training.fine_tuning import set_first_weights
-from medtrain.training.gradients import Learner
 from medtrain.training.resume import deciding_settings, find_resume_point, identity
 from medtrain.training.sizing import require_room_for_batch
+from medtrain.training.step.gradients import Learner
 from medtrain.training.trainer import Trainer
 from medtrain.training.validation import Evaluator
 
@@ -252,7 +253,7 @@ def describe_ranks(world: World) -> str:
     host_count = len(set(world.hosts))
     hosts = f" of {host_count} hosts" if host_count > 1 else ""
     if world.device.type == "cuda":
-        return f"{ranks} on the {torch.cuda.get_device_name(world.device)} GPUs{hosts}"
+        return f"{ranks} on {counted(world.size, torch.cuda.get_device_name(world.device) + ' GPU')}{hosts}"
     thread_count = torch.get_num_threads()
     threads = f"{thread_count} threads" if thread_count > 1 else "1 thread"
     each = " each" if world.size > 1 else ""

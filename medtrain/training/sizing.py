@@ -22,16 +22,19 @@ from medtrain.nn.freezing import freeze
 from medtrain.nn.losses.targets import Targets
 from medtrain.nn.network import assemble_network
 from medtrain.planning.plan import Plan
-from medtrain.planning.planner import Hardware, fewest_at_once, hardware_of, make_plan, uses_planned_unet
-from medtrain.planning.recipes import Recipe, recipe_without_budget
+from medtrain.planning.planner import Hardware, fewest_at_once, hardware_of, make_plan, recipe_for
+from medtrain.planning.recipes import Recipe
 from medtrain.preprocessing.limits import require_batch_fits
 from medtrain.text import by
 from medtrain.training.components.learner import learner_around
 from medtrain.training.components.losses import LossInput, completed_loss
-from medtrain.training.experiment import with_plan
+from medtrain.training.experiment import Experiment, with_plan
 
 _USABLE_SHARE, _RESERVED_BYTES = 0.85, 2**30
 """The rest is for what no count sees: the driver, cuDNN's workspace, and gaps between the allocator's blocks."""
+_MOST_FOR_CASES = 0.35
+"""Of a device. Validation and a CUDA graph need the rest."""
+_MOST_FOR_CASES_ON_A_CPU = 2**28
 _AMPLE_BYTES_PER_VOXEL = 2**13
 """A CPU run with this much memory is spared the count. The default network needs a fraction of it."""
 _COPIES_OF_WEIGHTS = 3
@@ -86,7 +89,7 @@ def fitted_plan(
 
     if trainer.batch_size and config.data.patch_size:
         return plan_with(math.inf)
-    scale = recipe or recipe_without_budget(hardware.device, uses_planned_unet(config), trainer.max_steps)
+    scale = recipe or recipe_for(dataset, split, config, hardware)
 
     def at_once(plan: Plan) -> int:
         return fewest_at_once(trainer, scale) if trainer.batch_size else plan.batch_size // trainer.accumulation
@@ -143,6 +146,19 @@ def require_room_for_batch(config: Config, dataset: Dataset, plan: Plan, world: 
             f"each rank, which has {gigabytes(hardware.memory_bytes)}. Lower data.patch_size or trainer.batch_size, or "
             "raise trainer.accumulation."
         )
+
+
+def keeps_cases_on_device(experiment: Experiment, cases_bytes: int, world: World) -> bool:
+    """Whether the training cases fit beside a step. A CPU maps them from the cache unless they are few."""
+    config, plan = experiment.config, experiment.plan
+    if config.data.on_device is not None:
+        return config.data.on_device
+    if world.device.type != "cuda":
+        return cases_bytes <= _MOST_FOR_CASES_ON_A_CPU and not config.data.workers
+    patches = math.ceil(plan.batch_size / config.trainer.accumulation / world.size)
+    step = step_memory(experiment.as_given, plan, patches, "cuda", _has_undrawn(experiment.dataset))
+    memory = hardware_of(world.device).memory_bytes
+    return cases_bytes <= min(usable_for_a_step(memory) - step.total, _MOST_FOR_CASES * memory)
 
 
 def _is_ample(hardware: Hardware, plan: Plan, patches: int) -> bool:

@@ -18,7 +18,7 @@ from medtrain.errors import UserError
 from medtrain.handlers.progress import Progress
 from medtrain.nn.schedules import Schedule
 from medtrain.runs.weights import snapshot
-from medtrain.training.gradients import Learner
+from medtrain.training.step.gradients import Learner
 
 _TAG = "__medtrain_type__"
 

@@ -1,36 +1,28 @@
-"""The training loop: MONAI's trainer with medtrain's events, and the loader that gives it each step's batch."""
+"""The training loop: MONAI's trainer with medtrain's events."""
 
-import gc
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
-from medtrain.config.schema import Config
 from medtrain.distributed.world import World
-from medtrain.distributed.wrapping import step_loader
-from medtrain.errors import RunFailed
 from medtrain.handlers.events import RunEvents
-from medtrain.handlers.progress import Progress, Stopwatch
+from medtrain.handlers.progress import Stopwatch
 from medtrain.handlers.stock.failures import naming_stock_failures
 from medtrain.handlers.vote import StopsByVote
-from medtrain.patches.on_device import finished
-from medtrain.patches.sampling import PatchSampler
-from medtrain.training.gradients import Seeder
+from medtrain.training.loader import StepLoader
 from medtrain.training.state import TrainState
-from medtrain.training.step import TrainingStep
+from medtrain.training.step.gradients import Seeder
+from medtrain.training.step.iteration import EVENTS_BEFORE_UPDATE, TrainingStep, Watched
 from medtrain.training.validation import Evaluator
 
-_MOST_WORKERS = 12
-_EVENTS_OF_EACH_STEP = (
-    *(Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED),
-    *IterationEvents,
-)
+_EVENTS_BEFORE_STEP = (Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
+_EVENTS_OF_EACH_STEP = (Events.GET_BATCH_STARTED, *_EVENTS_BEFORE_STEP, *IterationEvents, Events.ITERATION_COMPLETED)
+_EVENTS_OF_EACH_EPOCH = (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
 
 # The watchdog reports a job's first error; ignite would have every rank report its own.
 for _name in ("Trainer", "Evaluator"):
@@ -48,7 +40,7 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
     def __init__(
         self,
         train_state: TrainState,
-        loader: "StepLoader",
+        loader: StepLoader,
         step: TrainingStep,
         evaluator: Evaluator,
         steps_per_epoch: int,
@@ -56,6 +48,7 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
         world: World,
         stopwatch: Stopwatch,
     ) -> None:
+        self._heard_events: set[str | None] = set()
         super().__init__(
             device=world.device,
             max_epochs=math.ceil(train_state.progress.last_step / steps_per_epoch),
@@ -75,6 +68,7 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
         self.resources = ExitStack()
         self.configured_handlers: dict[str, Any] = {}
         self._progress = train_state.progress
+        self._loader = loader
         self._seeder = seeder
         self._world = world
         self._stopwatch = stopwatch
@@ -93,8 +87,19 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
                 self.fire_event(RunEvents.LOOP_ENDED)
             self.fire_event(RunEvents.RUN_CLOSING)
 
+    def add_event_handler(self, event_name: Any, handler: Callable, *args: Any, **kwargs: Any) -> Any:
+        # For a list of events, ignite calls this again with each.
+        self._heard_events.add(getattr(event_name, "name", None))
+        return super().add_event_handler(event_name, handler, *args, **kwargs)
+
+    @property
+    def ends_an_epoch(self) -> bool:
+        step = self.state.iteration
+        return bool(step % self.state.epoch_length == 0 or step >= self._progress.last_step)
+
     def catch_up(self) -> None:
-        self.training_step.catch_up(self)
+        """Read the steps that the host has run ahead of. All ranks call this together."""
+        self.training_step.readout.read(self)
 
     def end(self) -> None:
         self.catch_up()
@@ -102,31 +107,46 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
 
     def _run_steps(self) -> None:
         """ignite's loop: take a batch from the loader, give it to the training step, and fire the events."""
-        # A user's handler of each step expects that step's loss, and may be on one rank alone.
-        is_watched = any(self._event_handlers.get(event) for event in _EVENTS_OF_EACH_STEP)
-        self.training_step.runs_ahead = not self._world.vote(is_watched or not self.training_step.may_run_ahead)[0]
         # Added only now, so that they follow every handler that a user has attached since the trainer was built.
         # A step's checkpoint then holds all that those handlers did in the step.
-        self.add_event_handler(Events.STARTED, self._after_start)
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
-        self.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        super().add_event_handler(Events.STARTED, self._after_start)
+        super().add_event_handler(Events.EPOCH_STARTED, self._after_epoch_handlers)
+        super().add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
+        super().add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        super().add_event_handler(RunEvents.VALIDATION_DUE, self._seed_for_handlers)
+        super().add_event_handler(RunEvents.VALIDATION_ENDED, self.training_step.replay.after_handlers)
         self._count_epochs()
-        super().run()
+        try:
+            super().run()
+        finally:
+            self._loader.leaves_uncut = False
+
+    def _note_listeners(self) -> None:
+        """A user's handler expects the loss of its step, and may be on one rank alone."""
+        kinds = (_EVENTS_BEFORE_STEP, EVENTS_BEFORE_UPDATE, _EVENTS_OF_EACH_STEP, _EVENTS_OF_EACH_EPOCH)
+        ballots = [any(event.name in self._heard_events for event in events) for events in kinds]
+        watched = self.training_step.watched = Watched(*map(bool, self._world.vote(*ballots)))
+        self._loader.leaves_uncut = not watched.batches
+        self._progress.steps_per_wait = self.training_step.steps_ahead if self.training_step.runs_ahead else 1
+
+    def _after_epoch_handlers(self) -> None:
+        if self.training_step.watched.epochs:
+            self._note_listeners()
+            self.training_step.replay.after_handlers()
 
     def _after_start(self) -> None:
+        self._note_listeners()
         if self._progress.step > 0:
             self.fire_event(RunEvents.RESUMED)
             self._go_on_or_end()
 
     def _after_iteration(self) -> None:
-        step = self.state.iteration
-        if step % self.state.epoch_length == 0:
-            self.catch_up()
+        if self.ends_an_epoch:
+            if self.training_step.watched.epochs or self.state.iteration >= self._progress.last_step:
+                self.catch_up()
+            # A short last epoch gets its event too.
+            self.should_terminate_single_epoch = self.state.iteration % self.state.epoch_length > 0
             return  # The step ends after the epoch's handlers.
-        if step >= self._progress.last_step:
-            self.catch_up()
-            self.should_terminate_single_epoch = True  # A short last epoch gets its event too.
-            return
         self._end_step()
         if self._progress.is_over:
             self.end()  # ignite would finish the epoch.
@@ -145,58 +165,16 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
         self._go_on_or_end()
 
     def _go_on_or_end(self) -> None:
-        self._seeder.between_steps(self._progress.step)
+        watched = self.training_step.watched
+        if watched.steps or watched.epochs or self._progress.is_over:
+            self._seed_for_handlers()
         self._count_epochs()
         if self._progress.signal or self._progress.stopped_early:
             self.end()
 
+    def _seed_for_handlers(self) -> None:
+        self._seeder.between_steps(self._progress.step)
+
     def _count_epochs(self) -> None:
         """ignite ends its loop by epochs, so their number follows the last step."""
         self.state.max_epochs = math.ceil(self._progress.last_step / self.state.epoch_length)
-
-
-@dataclass
-class StepLoader:
-    """This rank's part of each batch, from the next step to the last. Workers start with the first batch."""
-
-    sampler: PatchSampler
-    workers: int
-    progress: Progress
-    seeder: Seeder
-    world: World
-    stopwatch: Stopwatch
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = self.progress.step + 1
-        steps = range(0)
-        while step <= self.progress.last_step:
-            with self.stopwatch.measuring("data"):
-                if step not in steps:
-                    # This happens again only if the last step has moved beyond those that the workers were given.
-                    steps = range(step, self.progress.last_step + 1)
-                    if self.workers:
-                        # A forked worker would inherit the networks that were only tried, and crash in freeing their
-                        # GPU tensors.
-                        gc.collect()
-                    batches = step_loader(self.sampler, steps, self.workers, self.world)
-                batch = finished(self._next(batches), self.world.device)
-            self.seeder.before_step(step)
-            yield batch
-            step += 1
-
-    def _next(self, batches: Iterator[dict[str, Any]]) -> dict[str, Any]:
-        try:
-            return next(batches)
-        except (ConnectionError, EOFError) as error:
-            # A worker that dies while it hands over a batch shows only as a broken connection.
-            if self.workers and "DataLoader worker" not in str(error):
-                raise RunFailed("A DataLoader worker died, perhaps for lack of memory. Lower data.workers.") from None
-            raise
-
-
-def loader_workers(config: Config, world: World) -> int:
-    if config.data.workers is not None:
-        return config.data.workers
-    if world.device.type != "cuda":
-        return 0  # A worker would only take a core from the network.
-    return min(max(world.cores - 1, 1), _MOST_WORKERS)

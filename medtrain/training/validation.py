@@ -1,9 +1,11 @@
 """Validation by sliding window. Each case is scored once, on its original grid, whatever the number of ranks."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -33,7 +35,11 @@ from medtrain.scoring.metrics import Score, score_case
 from medtrain.scoring.summary import mean_dice
 from medtrain.training.experiment import Experiment
 
+T = TypeVar("T")
+
 _FLOAT_BYTES = 4
+_MOST_THREADS = 4
+"""Each holds a whole case."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class _CaseResult:
     scores: list[Score]
     metrics: dict[str, float]
     preview: np.ndarray | None
-    confidence: ByStructure = field(default_factory=dict)
+    confidence: ByStructure
 
 
 class _Signalled(Exception):
@@ -73,6 +79,8 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         self._shares_windows = len(self._names) < world.size
         self._scored_here = self._names[world.rank :: world.size]
         self._run_here = self._names if self._shares_windows else self._scored_here
+        # A user's metric may keep state, and so is never called from two threads.
+        self.host_threads = min(world.cores, _MOST_THREADS) if world.device.type == "cuda" and not metrics else 0
         self._previewed = max(self._names, key=self._structures_in)
         self._targets = Targets(experiment.plan, torch.device("cpu"))
         settings = experiment.config.validation
@@ -114,7 +122,11 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         self._outcome = None
         self._is_final = is_final
         self.network.eval()
-        with console.ProgressBar("Validation", len(self._run_here)) as self._bar:
+        self._scoring: deque[tuple[str, Future[_CaseResult]]] = deque()
+        with (
+            console.ProgressBar("Validation", len(self._run_here)) as self._bar,
+            ThreadPoolExecutor(self.host_threads + 1) as self._threads,
+        ):
             try:
                 self.run(epoch)
             except _Signalled:
@@ -140,15 +152,13 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         experiment, name = self._experiment, batchdata["case"][0]
         random = generator(experiment.config.seed, Purpose.VALIDATION, self._names.index(name))
         seed_globals(random, self._world.device)
-        case, files = experiment.cache.open(name), experiment.dataset.cases[name]
-        with as_checked(files, experiment.dataset.stats[name].digest):
-            grid = read_grid(files.images[0], experiment.read_options)
-            label = read_reference(files, experiment.read_options, on=grid)
+        case, reading = experiment.cache.open(name), self._on_host(self._reference, name)
         opinion = Opinion(experiment.plan, case.mapping)
-        mask = self._segmenter.segment(case.image, case.mapping, opinion)
+        mask, label = self._segmenter.segment(case.image, case.mapping, opinion), reading.result()
         if name in self._scored_here:
-            result = self._score_case(name, case.image, mask, label)
-            self._case_results[name] = replace(result, confidence=opinion.confidence())
+            scoring = self._on_host(self._score_case, name, case.image, mask, label, opinion.confidence())
+            self._scoring.append((name, scoring))
+            self._finish_scoring(leaving=self.host_threads)
         self._bar.update(engine.state.iteration)
         engine.state.batch = {"case": [name], "image": case.image[None], "label": label.voxels[None, None]}
         engine.state.output = EngineOutput(case=name, pred=mask[None, None], label=label.voxels[None, None])
@@ -156,7 +166,27 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return engine.state.output
 
-    def _score_case(self, name: str, image: np.ndarray, mask: np.ndarray, label: Volume) -> _CaseResult:
+    def _on_host(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Beside a GPU it runs in a thread, so that the next case need not wait for it."""
+        if self.host_threads:
+            return self._threads.submit(function, *arguments)
+        done: Future[T] = Future()
+        done.set_result(function(*arguments))
+        return done
+
+    def _finish_scoring(self, leaving: int = 0) -> None:
+        while len(self._scoring) > leaving:
+            name, scoring = self._scoring.popleft()
+            self._case_results[name] = scoring.result()
+
+    def _reference(self, name: str) -> Volume:
+        files, options = self._experiment.dataset.cases[name], self._experiment.read_options
+        with as_checked(files, self._experiment.dataset.stats[name].digest):
+            return read_reference(files, options, on=read_grid(files.images[0], options))
+
+    def _score_case(
+        self, name: str, image: np.ndarray, mask: np.ndarray, label: Volume, confidence: ByStructure
+    ) -> _CaseResult:
         labels, settings = self._experiment.plan.labels, self._experiment.config.validation
         reference, spacing = label.voxels, label.grid.spacing
         measured = {}
@@ -188,9 +218,11 @@ class Evaluator(StopsByVote, SupervisedEvaluator):  # type: ignore[misc]
             [_with_metrics(score, measured) for score in scores],
             {key: each.mean for key, each in measured.items()},
             overlay(image[0], reference, mask, spacing, labels) if name == self._previewed else None,
+            confidence,
         )
 
     def _collect(self, engine: Any) -> None:
+        self._finish_scoring()
         shards = self._world.gather(self._case_results)
         if None in shards:
             raise _SignalledElsewhere

@@ -33,3 +33,13 @@ def test_the_fast_instance_norm_agrees_with_torchs_in_float64(device, affine, dt
     assert results[0][0].is_contiguous(memory_format=torch.channels_last_3d)
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_flat_convolution_of_slices_is_torchs_and_keeps_the_channels_last(device):
+    stock = torch.nn.Conv3d(4, 8, (1, 3, 3), (1, 2, 2), (0, 1, 1), device=device, dtype=torch.float64)
+    use_gpu_kernels(fast := deepcopy(stock).to(memory_format=torch.channels_last_3d))
+    for depth in (1, 3):
+        features = torch.randn(2, depth, 12, 10, 4, device=device, dtype=torch.float64).movedim(-1, 1)
+        torch.testing.assert_close(fast(features), stock(features))
+    assert fast(features[:, :, :1].contiguous(memory_format=torch.channels_last_3d)).stride() == (240, 1, 240, 40, 8)

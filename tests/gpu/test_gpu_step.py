@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 GIB = 2**30
 DEVICE = torch.device("cuda", 0)
 WORLD = SimpleNamespace(device=DEVICE, size=1, gather=lambda value: [value])
-LARGE = [case_stats((512, 512, 400))] * 4
+LARGE = [case_stats((512, 512, 400))] * 40
 ONE_GPU = ["launch.device=cuda", "launch.nproc=1"]
 
 

@@ -128,6 +128,8 @@ def test_mirroring_makes_the_result_symmetric_along_the_planned_axes_only():
     straight = probabilities(network, plan, image, mirror=True)
     flipped = [np.flip(probabilities(network, plan, np.flip(image, axis), mirror=True), axis) for axis in (1, 2, 3)]
     assert [np.allclose(each, straight, atol=1e-5) for each in flipped] == [True, False, True]
+    unasked = small_plan(mirror_axes=plan.mirror_axes, always_mirrors=True)
+    np.testing.assert_array_equal(probabilities(network, unasked, image), straight)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last_3d])

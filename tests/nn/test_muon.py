@@ -12,11 +12,31 @@ def test_singular_values_come_near_to_one_and_their_directions_stay(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     half = min(shape) // 2
     values = torch.cat([torch.logspace(-4, -6, half), torch.zeros(half)])
-    result = left.T @ orthogonalised(left * values @ right) @ right.T
+    matrix, nothing = orthogonalised(torch.stack([left * values @ right, torch.zeros(shape)]))
+    result = left.T @ matrix @ right.T
     assert ((result.diagonal()[:half] - 1).abs() < 0.35).all()
     assert result.diagonal()[half:].abs().max() < 0.01
     assert result.fill_diagonal_(0).abs().max() < 0.02
-    assert not orthogonalised(torch.zeros(shape)).any()
+    assert not nothing.any()
+
+
+def test_a_gpus_iteration_in_bfloat16_agrees_with_a_cpus():
+    matrices = torch.randn(2, 16, 216, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 16)[:, None]
+    exact = orthogonalised(matrices)
+    assert (orthogonalised(matrices, torch.bfloat16) - exact).norm() < 0.1 * exact.norm()
+
+
+def test_kernels_of_one_shape_move_as_each_does_alone():
+    torch.manual_seed(0)
+    together = [torch.randn(8, 4, 3, 3, 3).requires_grad_() for _ in range(3)]
+    alone = [kernel.detach().clone(memory_format=torch.channels_last_3d).requires_grad_() for kernel in together]
+    optimizers = [medtrain.Muon(kernels) for kernels in (together, *([kernel] for kernel in alone))]
+    for _ in range(2):
+        for size, ours, theirs in zip((1e-4, 1, 100), together, alone, strict=True):
+            ours.grad = theirs.grad = size * torch.randn_like(ours)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone, check_stride=False)
 
 
 def test_all_but_the_inner_kernels_move_as_by_adamw():

@@ -6,11 +6,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from scipy.spatial.transform import Rotation
 
 import medtrain
 from medtrain.patches.patch import PatchSource
-from medtrain.training.gradients import split_batch
+from medtrain.training.step.gradients import split_batch
 
 
 @pytest.mark.parametrize(("batch", "parts", "ranks"), [(8, 1, 3), (9, 2, 2), (2, 1, 4), (7, 3, 2)])
@@ -35,17 +34,6 @@ def marked_source(spacing):
     label = np.zeros((41, 41, 41), dtype=np.uint8)
     label[22:29, 16:25, 17:22] = 3
     return PatchSource(1 + label[None].astype(np.float32), label, np.array([10, 10, 10]), (21, 21, 21), spacing)
-
-
-def test_a_warp_is_about_the_centre_in_millimetres_and_fills_the_corners():
-    quarter_turn = Rotation.from_euler("z", 90, degrees=True).as_matrix()
-    source = marked_source((1, 1, 1))
-    for straight, turned in zip(source.cut(), source.cut_warped(quarter_turn), strict=True):
-        torch.testing.assert_close(turned, straight.rot90(-1, (1, 2)), atol=1e-4, rtol=0)
-    assert source.cut_warped(Rotation.from_euler("z", 45, degrees=True).as_matrix())[0].min() > 0.999
-    # The box is 9 voxels of 0.5 mm along y, so it is 4.5 voxels of 1 mm along x after the turn.
-    _, label = marked_source((1, 0.5, 1)).cut_warped(quarter_turn)
-    assert label[0].any(dim=(1, 2)).sum() == 5
 
 
 def test_augmentation_moves_image_and_label_together_and_mirrors_only_where_allowed():

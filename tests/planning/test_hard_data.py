@@ -1,10 +1,11 @@
 """How the plan trades resolution, dimension and context on scans that do not fit in one patch."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from plans import GPU, case_stats, plan_for
+from plans import GPU, case_stats, label_set, plan_for
 
 from medtrain.config.schema import ANATOMICAL_AXES, DataConfig, TrainerConfig
 from medtrain.planning.describe import describe_plan
@@ -17,10 +18,33 @@ ORGANS = case_stats((256, 256, 200), label_thickness=BULKY, label_parts={1: (90_
 def test_large_organs_are_coarsened_less_the_more_time_there_is(capsys):
     plans = [plan_for([ORGANS], trainer=TrainerConfig(max_steps=steps)) for steps in (300, 2000, 30_000)]
     short, middle, long = (plan.spacing[0] for plan in plans)
-    assert short > middle > long > plan_for([ORGANS], GPU).spacing[0] == 1
+    assert short > middle > long > plan_for([ORGANS] * 200, GPU).spacing[0] == 1
     assert plans[0].features[0] < plans[1].features[0] < plans[2].features[0]
     describe_plan(plans[1])
     assert "2.6×2.6×2.6 mm: coarser than the scans" in capsys.readouterr().out
+
+
+def test_one_thin_label_among_bulky_ones_is_not_planned_away():
+    thickness = dict.fromkeys(range(1, 8), (40.0,) * 3) | {8: (2.0, 1.0, 9.0)}
+    case = replace(ORGANS, label_thickness=thickness, label_parts=dict.fromkeys(thickness, (900,)))
+    plan = plan_for([case], labels=label_set(*thickness))
+    assert (plan.spacing, "the thinnest structure" in plan.reasons["spacing"]) == ((1, 1, 1), True)
+
+
+def test_without_a_budget_a_gpus_network_and_length_follow_from_the_dataset():
+    few, more, many = (plan_for([ORGANS] * count, GPU) for count in (1, 12, 200))
+    assert few.features != more.features != many.features
+    work = [plan.max_steps * plan.batch_size * math.prod(plan.patch_size) for plan in (few, more, many)]
+    assert work[0] < work[1] / 5 < work[2] / 50
+    assert plan_for([ORGANS] * 200).max_steps == 2_500
+    short = TrainerConfig(max_steps=400)
+    assert plan_for([ORGANS] * 200, GPU, trainer=short) == plan_for([ORGANS] * 200, trainer=short)
+
+
+def test_only_a_fully_augmented_2d_network_mirrors_in_prediction_unasked():
+    slices, long = case_stats((200, 200, 9), spacing=(1, 1, 10)), TrainerConfig(max_steps=20_000)
+    plans = [plan_for([slices], trainer=long), plan_for([slices]), plan_for([ORGANS], trainer=long)]
+    assert [plan.always_mirrors for plan in plans] == [True, False, False]
 
 
 def test_a_thin_structure_limits_the_coarsening():
@@ -54,7 +78,7 @@ def test_thick_slices_get_a_2d_network_unless_there_is_time_or_they_run_differen
     plan = plan_for([stack(axis)] * 5)
     assert (plan.slice_axis, plan.patch_size[axis]) == (axis, 1)
     assert {each[axis] for each in plan.strides + plan.kernels} == {1}
-    assert plan_for([stack(axis)] * 5, GPU).slice_axis is None
+    assert plan_for([replace(stack(axis), label_voxels={1: 30_000, 2: 10_000})] * 500, GPU).slice_axis is None
     assert plan_for([stack(axis)] * 3 + [stack(axis + 1)] * 2).slice_axis is None
     assert plan_for([stack(axis)] * 5, data=DataConfig(spacing=[1, 1, 1])).slice_axis is None
 

@@ -93,7 +93,7 @@ def test_what_the_user_set_is_kept_even_when_it_is_zero_or_empty():
 
 
 def test_thick_slices_are_kept_and_pooled_late():
-    plan = plan_for([case_stats((512, 512, 24), spacing=(0.5, 0.5, gap)) for gap in (3, 3, 5, 5, 6)], GPU)
+    plan = plan_for([case_stats((512, 512, 24), spacing=(0.5, 0.5, gap)) for gap in (3, 3, 5, 5, 6)] * 60, GPU)
     assert plan.spacing == (0.5, 0.5, 3.0)
     assert plan.strides[1] == (2, 2, 1)
     assert plan.slice_axis is None
@@ -181,7 +181,7 @@ def test_a_saved_plan_is_readable_private_and_complete(tmp_path, capsys):
     plan.save(tmp_path / "plan.json")
     text = (tmp_path / "plan.json").read_text(encoding="utf-8")
     assert Plan.load(tmp_path / "plan.json") == plan
-    assert '"format": 2' in text
+    assert '"format": 3' in text
     assert '"patch_size": [32, 48, 32]' in text
     assert "patient" not in text
     assert "private" not in text
@@ -192,7 +192,7 @@ def test_a_saved_plan_is_readable_private_and_complete(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "Upgrade medtrain"),
+        ({"format": 4}, "Upgrade medtrain"),
         ({"labels": {}}, "lacks 'structures'"),
         ({"spacing": [1, 0, 1]}, "'spacing'"),
         ({"activation": "relu"}, "'activation'"),

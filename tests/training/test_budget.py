@@ -17,10 +17,10 @@ from medtrain.training.budget import _climb, _with_affordable_validation
 
 
 @pytest.mark.parametrize(
-    ("budget", "rung", "timings"), [(10, 0, 1), (1500, 0, 2), (3000, 1, 2), (8000, 2, 3), (10**6, 3, 4)]
+    ("budget", "rung", "timings"), [(10, 0, 1), (1500, 0, 2), (3000, 1, 2), (8000, 2, 3), (10**6, 4, 5)]
 )
 def test_the_largest_recipe_that_gets_its_steps_is_taken(budget, rung, timings):
-    recipes, timed = ladder("cpu", planned_unet=False), []
+    recipes, timed = ladder(planned_unet=False), []
 
     def steps_within_budget(recipe):
         timed.append(recipe)
@@ -30,16 +30,17 @@ def test_the_largest_recipe_that_gets_its_steps_is_taken(budget, rung, timings):
     assert len(timed) == timings
 
 
-def test_many_labels_make_validation_rarer():
+def test_many_labels_and_quick_steps_make_validation_rarer():
     dataset = dataset_of([case_stats()], unseen=[case_stats((160, 160, 160))] * 3)
     config = medtrain.load_config(overrides=["data.root=."])
 
-    def interval(labels, steps):
+    def interval(labels, steps, step_seconds=1):
         plan = small_plan(spacing=(2.0, 2.0, 2.0), patch_size=(40, 40, 40), labels=label_set(*labels), max_steps=steps)
-        return _with_affordable_validation(plan, config, dataset).validate_every
+        return _with_affordable_validation(plan, config, dataset, step_seconds).validate_every
 
     assert interval(range(1, 63), 10_000) > 2 * interval([1], 10_000) > 0
     assert interval(range(1, 63), 1500) == 0 < interval([1], 1500)
+    assert interval([1], 100_000, step_seconds=0.002) > 5 * interval([1], 100_000)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.1, 0.1), (0.3, 0.3), (0.03, 0.03), (0.1, 0.25), (0.2, 0.05)])
@@ -93,7 +94,7 @@ def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
 
 def test_the_timing_leaves_the_run_untouched(train, tmp_path, monkeypatch, capsys):
     """The run is made by the process that was timed, and its repeat times nothing. The network would show a leak."""
-    monkeypatch.setattr("medtrain.training.budget._TIMED_SECONDS", 0)
+    monkeypatch.setattr("medtrain.training.timing._TIMED_SECONDS", 0)
     timed = train("trainer.budget=0.2s", "model.dropout=0.2", "model.norm=batch", name="timed")
     assert "Timing a few steps" in capsys.readouterr().out
     medtrain.train(medtrain.load_config(timed / "config.yaml", [f"run.dir={tmp_path / 'again'}"]))

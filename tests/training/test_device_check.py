@@ -93,10 +93,10 @@ def test_a_faulty_fused_optimiser_gives_way_to_the_plain_one(check, monkeypatch)
     assert check()[0] == {"fused": False}
 
 
-def test_the_host_waits_if_the_optimiser_cannot_skip(check, monkeypatch):
+def test_an_optimiser_that_cannot_skip_gives_way_too(check, monkeypatch):
     adamw = muon.adamw
     monkeypatch.setattr(muon, "adamw", lambda *given, **named: adamw(*given, **named | {"found_inf": None}))
-    assert check()[0] == {"run_ahead": False}
+    assert check()[0] == {"fused": False}
 
 
 def test_exact_mode_names_an_operation_with_no_deterministic_form(train):
@@ -110,13 +110,13 @@ def test_exact_mode_names_an_operation_with_no_deterministic_form(train):
 
 @pytest.mark.parametrize(("change", "finding"), [(None, ""), (torch.neg, "another patch"), (fail, "no kernel")])
 def test_faulty_augmentation_on_the_device_gives_way_to_the_loaders(monkeypatch, capsys, change, finding):
-    device, sound = torch.device("cpu", 0), device_check.finish_patch
+    sound, changes = device_check.Cutter.__call__, [torch.clone, change or torch.clone]  # The CPU is asked first.
 
-    def finish(patch, on):
-        image, label = sound(patch, on)
-        return change(image) if change and on == device else image, label
+    def cut(cutter, draws):
+        patches = sound(cutter, draws)
+        return patches._replace(images=changes.pop(0)(patches.images))
 
-    monkeypatch.setattr(device_check, "finish_patch", finish)
-    world = SimpleNamespace(device=device, gather=lambda value: [value])
+    monkeypatch.setattr(device_check.Cutter, "__call__", cut)
+    world = SimpleNamespace(device=torch.device("cpu"), gather=lambda value: [value])
     assert device_check.augments_soundly(world) == (change is None)
     assert finding in " ".join(capsys.readouterr().out.split())

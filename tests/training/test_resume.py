@@ -251,17 +251,25 @@ def test_a_stored_run_folder_resumes_and_predicts(tmp_path, name, logged):
     def resume():
         return medtrain.train(medtrain.load_config(run / "config.yaml", [f"run.dir={run}", f"data.root={data}"]))
 
-    assert resume()["dice"] == summary(run)["dice"]
+    dice = summary(run)["dice"]
+    assert resume()["dice"] == dice
     for path in (newest(run), run / "model.pt", run / "summary.json"):
         path.unlink()
-    assert resume()["status"] == "completed"
-    # To rounding, because the stored weights come from one processor and this may be another.
-    torch.testing.assert_close(weights(run), expected, rtol=1e-3, atol=1e-4)
+    before = read_checkpoint(newest(run))["network"]
+    assert resume()["dice"]["mean"] == pytest.approx(dice["mean"], abs=0.1)
+    # The last steps have today's patches. From the stored optimiser and schedule, they go as far as the release's did.
+    kernels = [name for name in expected if expected[name].ndim == 5]
+    ours, theirs = (
+        torch.cat([(end[name] - before[name]).flatten() for name in kernels]) for end in (weights(run), expected)
+    )
+    assert 0.7 < ours.norm() / theirs.norm() < 1.4
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.4
     assert [row["step"] for row in history(run)] == list(logged)
 
 
-def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(tmp_path, monkeypatch):
-    stored = Path(__file__).parents[1] / "stored" / "format-1"
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(tmp_path, monkeypatch, name):
+    stored = Path(__file__).parents[1] / "stored" / name
     run = shutil.copytree(stored / "run", tmp_path / "runs" / "slurm-7-abcdef")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("medtrain.training.run.restartable_job_name", lambda: "slurm-7")

@@ -1,4 +1,4 @@
-"""A host that reads each step late, as it does on a GPU, trains and records what one that waits does."""
+"""A host that reads the steps late, as it does on a GPU, trains and records what one that waits does."""
 
 import gc
 import weakref
@@ -13,8 +13,10 @@ import medtrain
 from medtrain.handlers.events import RunEvents
 from medtrain.handlers.progress import Stopwatch
 from medtrain.runs.weights import read_checkpoint
-from medtrain.training import budget, trainer
-from medtrain.training.waiting import WaitingOnGpu
+from medtrain.training import loader, timing
+from medtrain.training.components import learner
+from medtrain.training.step import iteration
+from medtrain.training.step.waiting import WaitingOnGpu
 
 POISON = [*component("transforms", "Poison", case="organs_003"), *component("model", "BatchNormNet")]
 SHORT = ["trainer.max_steps=6", "trainer.steps_per_epoch=100"]
@@ -32,7 +34,9 @@ def steps_when_read(config, attach=lambda engine: None):
     """For each step, the one that the host had reached when it read the loss."""
     reached = []
     with medtrain.build_engines(config) as engines:
-        engines.trainer.add_event_handler(RunEvents.STEP_READ, lambda engine: reached.append(engine.state.iteration))
+        engines.trainer.add_event_handler(
+            RunEvents.STEPS_READ, lambda engine: reached.extend([engine.state.iteration] * len(engine.state.steps_read))
+        )
         attach(engines.trainer)
         engines.run()
     return reached
@@ -42,7 +46,7 @@ def steps_when_read(config, attach=lambda engine: None):
 def test_skipped_steps_leave_the_same_weights_and_records(train, tmp_path, optimizer):
     settings = [*SHORT, f"optimizer={optimizer}", "trainer.max_skipped_steps=3", "trainer.clip_grad_norm=0.1"]
     settings += [*component("transforms", "Poison", case="organs_003"), "model.norm=batch", "checkpoint.every_steps=3"]
-    assert steps_when_read(smoke(tmp_path / "ahead", *settings, "trainer.run_ahead=true")) == [2, 3, 3, 5, 6, 6]
+    assert steps_when_read(smoke(tmp_path / "ahead", *settings, "trainer.run_ahead=true")) == [3, 3, 3, 6, 6, 6]
     waiting = train(*settings)
     assert 0 < [row["loss"] for row in history(waiting)].count(None) < 6
     assert_same_bits(tmp_path / "ahead", waiting)
@@ -50,6 +54,22 @@ def test_skipped_steps_leave_the_same_weights_and_records(train, tmp_path, optim
     ours, theirs = (read_checkpoint(run / "checkpoints" / "step-00000003.pt") for run in (tmp_path / "ahead", waiting))
     assert (ours["history"]["metrics"] > 0, ours["skipped_in_a_row"]) == (True, theirs["skipped_in_a_row"])
     torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=0, atol=0)
+
+
+def test_the_host_reads_a_few_steps_at_once_and_leaves_as_many_queued(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(iteration, "_MOST_STEPS_AHEAD", 3)
+    settings = ["trainer.steps_per_epoch=2", "trainer.max_steps=11"]
+    reached = steps_when_read(smoke(tmp_path / "ahead", *settings, "trainer.run_ahead=true"))
+    assert reached == [6] * 3 + [9] * 3 + [11] * 5
+    assert records(tmp_path / "ahead") == records(train(*settings))
+
+
+def test_cases_that_are_scored_in_threads_get_the_same_scores(train, tmp_path):
+    settings = ["trainer.max_steps=2", "data.folds=2"]
+    with medtrain.build_engines(smoke(tmp_path / "threads", *settings)) as engines:
+        engines.evaluator.host_threads = 2
+        engines.run()
+    assert (engines.run_dir / "cases.csv").read_text() == (train(*settings) / "cases.csv").read_text()
 
 
 def test_a_step_that_fails_the_run_reaches_no_checkpoint(train, tmp_path):
@@ -114,7 +134,7 @@ def test_a_gpus_wait_counts_as_communication_once_it_is_over(monkeypatch):
 
 def test_networks_that_were_only_tried_are_gone_before_workers_fork(tmp_path, monkeypatch):
     tried, alive_at_fork = [], []
-    fresh_network, step_loader = budget.fresh_network, trainer.step_loader
+    fresh_network, step_loader = learner.fresh_network, loader.step_loader
 
     def noting(*arguments):
         network, frozen = fresh_network(*arguments)
@@ -122,12 +142,13 @@ def test_networks_that_were_only_tried_are_gone_before_workers_fork(tmp_path, mo
         return network, frozen
 
     def forking(sampler, steps, workers, world):
-        alive_at_fork.append(sum(layer() is not None for layer in tried))
+        in_use = set(engines.trainer.network.modules())
+        alive_at_fork.append(sum(layer() is not None and layer() not in in_use for layer in tried))
         return step_loader(sampler, steps, 0, world)
 
-    monkeypatch.setattr(budget, "fresh_network", noting)
-    monkeypatch.setattr(budget, "_TIMED_SECONDS", 0)
-    monkeypatch.setattr(trainer, "step_loader", forking)
+    monkeypatch.setattr(learner, "fresh_network", noting)
+    monkeypatch.setattr(timing, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(loader, "step_loader", forking)
     gc.disable()
     try:
         with medtrain.build_engines(smoke(tmp_path, "trainer.budget=1s", "data.workers=1")) as engines:

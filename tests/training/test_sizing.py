@@ -26,7 +26,7 @@ from medtrain.training.experiment import with_plan
 from medtrain.training.sizing import fitted_plan, step_memory, usable_for_a_step
 
 GIB = 2**30
-LARGE = [case_stats((512, 512, 400))] * 4
+LARGE = [case_stats((512, 512, 400))] * 40
 
 
 def config_with(*overrides):

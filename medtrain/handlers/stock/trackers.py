@@ -112,7 +112,7 @@ class Tracking:
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(RunEvents.RUN_OPENED, lambda: self._world.on_main(lambda: self._open(trainer)))
-        trainer.add_event_handler(RunEvents.STEP_READ, self._record_step)
+        trainer.add_event_handler(RunEvents.STEPS_READ, self._record_steps)
         trainer.add_event_handler(RunEvents.SCORED, self._record_validation)
         trainer.add_event_handler(RunEvents.RUN_CLOSING, self._note_status)
 
@@ -130,9 +130,10 @@ class Tracking:
         self._ids[self._name] = tracker.id
         trainer.resources.callback(self._send, lambda: tracker.finish(self._status))
 
-    def _record_step(self, trainer: SupervisedTrainer) -> None:
-        if trainer.state.step_read % self._every_steps == 0:
-            self._record("training", trainer.state.step_values, trainer.state.step_read)
+    def _record_steps(self, trainer: SupervisedTrainer) -> None:
+        for step, values in trainer.state.steps_read.items():
+            if step % self._every_steps == 0:
+                self._record("training", values, step)
 
     def _record_validation(self, trainer: SupervisedTrainer) -> None:
         result = trainer.state.validation

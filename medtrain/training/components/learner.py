@@ -19,7 +19,7 @@ from medtrain.nn.objectives import Consistency, Supervised
 from medtrain.nn.precision import autocast_dtype, convolve_small_maps_safely
 from medtrain.patches.seeds import Purpose, generator, seed_globals
 from medtrain.planning.plan import Plan
-from medtrain.training.gradients import Learner, refuse_inexact
+from medtrain.training.step.gradients import Learner, refuse_inexact
 
 
 def fresh_network(config: Config, plan: Plan, world: World) -> tuple[nn.Module, list[nn.Module]]:

@@ -1,7 +1,5 @@
 """Trying each transform by itself, so that the one that would spoil the patches can be named."""
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -17,7 +15,8 @@ from medtrain.config.components import blamed_on, is_kind_of, parameters_of, par
 from medtrain.config.schema import ANATOMICAL_AXES, Component
 from medtrain.errors import UserError
 from medtrain.patches.augment import Augment
-from medtrain.patches.sampling import label_fault, plain_tensors, transformed
+from medtrain.patches.seeds import global_random_state
+from medtrain.patches.transforms import label_fault, plain_tensors, transformed
 from medtrain.planning.mirroring import left_right_pairs
 from medtrain.planning.plan import Plan
 from medtrain.text import by
@@ -215,9 +214,9 @@ def _applied(transform: Any, sample: Any, seed: int) -> tuple[Any, bool]:
     drew = []
 
     def watched(copy: Any) -> Any:
-        before = _global_random_state()
+        before = global_random_state()
         result = transform(copy)
-        drew.append(_global_random_state() != before)
+        drew.append(global_random_state() != before)
         return result
 
     if hasattr(transform, "set_random_state"):
@@ -235,10 +234,6 @@ def _copy_of(sample: Any) -> Any:
     if not isinstance(sample, dict):
         return sample
     return {name: value if name == "source" else deepcopy(value) for name, value in sample.items()}
-
-
-def _global_random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _single(title: str, result: Any) -> Any:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -29,6 +29,8 @@ from medtrain.nn.network import check_fit
 from medtrain.nn.objectives import Consistency, Supervised
 from medtrain.nn.precision import naming_inexact_operations
 from medtrain.nn.schedules import Schedule
+from medtrain.patches.cache import CaseList
+from medtrain.patches.cutter import Patches
 from medtrain.patches.sampling import PatchSampler
 from medtrain.planning.plan import Plan
 from medtrain.preprocessing.limits import way_to_smaller_steps
@@ -43,7 +45,7 @@ from medtrain.training.components.optimizers import (
 )
 from medtrain.training.components.transforms import TransformTrial, completed_transforms
 from medtrain.training.experiment import Experiment
-from medtrain.training.gradients import Learner
+from medtrain.training.step.gradients import Learner
 
 _PATCHES = 4
 _SMALL_PATCH_VOXELS = 64**3
@@ -82,22 +84,23 @@ def _try_transforms(
     """Returns a batch of one or two patches."""
     transform = instantiate("transforms", config.transforms)
     # A transform shows what it does to a label only where there is one.
-    plan = replace(experiment.plan, foreground_share=1.0, foreground_from_labelled=True)
-    sampler = PatchSampler(experiment.cache, experiment.split.train, plan, transform, config.seed, range(_PATCHES))
+    plan, names = replace(experiment.plan, foreground_share=1.0, batch_size=_PATCHES), sorted(experiment.split.train)
+    cases = CaseList(experiment.cache, names)
+    sampler = PatchSampler(names, cases, plan, transform, config.seed, range(_PATCHES), cuts_on_host=True)
     is_planned = experiment.as_given.data.mirror_axes is None
     TransformTrial(plan, bool(batch_norms(learner)), is_planned).run(transform, sampler.untransformed(1))
     with blamed_on("`transforms` fails on a patch", "It is given a dict with the 'image' and 'label' of one patch."):
-        batch = sampler[1]
-    if batch["image"].shape[1] != plan.network_channels:
+        _, images, labels = cast(Patches, sampler[1])
+    if images.shape[1] != plan.network_channels:
         raise UserError(
-            f"`transforms` turns {plan.in_channels} image channels into {batch['image'].shape[1]}, which validation "
+            f"`transforms` turns {plan.in_channels} image channels into {images.shape[1]}, which validation "
             "and prediction would not do. Have it keep the channels, and give the dataset those that you need."
         )
-    together = plan.batch_size // config.trainer.accumulation
+    together = experiment.plan.batch_size // config.trainer.accumulation
     # A batch norm may need two patches, which the ranks give it together. Two large ones may not fit one device.
     is_small = math.prod(plan.patch_size) <= _SMALL_PATCH_VOXELS
     size = 2 if together >= (2 if is_small else 2 * world.size) else 1
-    return batch["image"][:size].to(world.device), batch["label"][:size].to(world.device)
+    return images[:size].to(world.device), labels[:size].to(world.device)
 
 
 def _complete_loss(config: Config, plan: Plan, learner: Learner, image: torch.Tensor, target: torch.Tensor) -> Config:

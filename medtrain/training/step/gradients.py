@@ -18,15 +18,15 @@ from medtrain.errors import UserError
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.losses.criterion import Criterion
 from medtrain.nn.losses.unknown import MarginalLoss
-from medtrain.patches.seeds import Purpose, generator, seed_globals
-from medtrain.training.waiting import Waiting, WaitingOnGpu
+from medtrain.patches.seeds import Purpose, keyed_seed, seed_globals
+from medtrain.training.step.waiting import Waiting, WaitingOnGpu
 
 
 @dataclass(frozen=True)
 class Seeder:
     """Seeds the global generators from the step, so that a draw is the same on any number of ranks and after a resume.
 
-    What handlers and optimisers draw is keyed by the three slots beyond the batch. Stored runs depend on their order.
+    What handlers and optimisers draw is keyed by the three slots beyond the batch.
     """
 
     seed: int
@@ -34,7 +34,7 @@ class Seeder:
     device: torch.device
 
     def for_slot(self, step: int, slot: int) -> None:
-        seed_globals(generator(self.seed, Purpose.FORWARD, step, slot), self.device)
+        seed_globals(keyed_seed(self.seed, Purpose.FORWARD, step, slot), self.device)
 
     def after_backward(self, step: int) -> None:
         self.for_slot(step, self.batch_size)
@@ -160,15 +160,24 @@ class Gradients:
 
     def __post_init__(self) -> None:
         self._waiting = (WaitingOnGpu if self.world.device.type == "cuda" else Waiting)(self.stopwatch)
+        self._step = 0
+        self.slots = [slot for micro_batch in self.micro_batches for slot in micro_batch.slots_to_run]
+        self.rows = [rows for micro_batch, rows in self._rows() if micro_batch.slots]
+        """Of each pass that counts, in this rank's batch."""
 
     @property
     def batch_size(self) -> int:
         return self.micro_batches[-1].all_slots.stop
 
-    def is_last(self, done: Pass) -> bool:
-        return all(rows.stop <= done.rows.stop for micro_batch, rows in self._rows() if micro_batch.slots)
+    def begin(self, step: int) -> None:
+        self._step = step
+        self.seeder.for_slot(step, self.micro_batches[0].slots_to_run[0])
 
-    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
+    def reseed(self) -> None:
+        """After the passes, so that all ranks draw alike again."""
+        self.seeder.after_backward(self._step)
+
+    def __call__(self, *batch: torch.Tensor) -> Iterator[Pass]:
         """`batch` has the learner's arguments, each with a row per sample."""
         raise NotImplementedError
 
@@ -189,10 +198,9 @@ class AveragedGradients(Gradients):
             # The first parameter gets its gradient last; the rest of the backward pass is the wait for other ranks.
             self.learner.trainable()[0].register_post_accumulate_grad_hook(lambda _: self._waiting.start())
 
-    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
+    def __call__(self, *batch: torch.Tensor) -> Iterator[Pass]:
         for micro_batch, rows in self._rows():
             first = micro_batch.slots_to_run[0]
-            self.seeder.for_slot(step, first)
             is_last = micro_batch is self.micro_batches[-1]
             offset, total = first - micro_batch.all_slots.start, len(micro_batch.all_slots)
             with (
@@ -218,14 +226,18 @@ class AveragedGradients(Gradients):
 class ExactGradients(Gradients):
     """Each sample runs alone, with its own randomness and from the same buffers, so its rank does not matter."""
 
-    def __call__(self, step: int, *batch: torch.Tensor) -> Iterator[Pass]:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.rows = [slice(row, row + 1) for rows in self.rows for row in range(rows.start, rows.stop)]
+
+    def __call__(self, *batch: torch.Tensor) -> Iterator[Pass]:
         parameters = self.learner.trainable()
         buffers_before = buffers_after = self._copy_buffers()
         samples = []
         for micro_batch, rows in self._rows():
             for row, slot in enumerate(micro_batch.slots, start=rows.start):
                 self._set_buffers(buffers_before)
-                self.seeder.for_slot(step, slot)
+                self.seeder.for_slot(self._step, slot)
                 loss, logits, terms = self.learner(*(part[row : row + 1] for part in batch))
                 self.scaler.scale(loss).backward()
                 samples.append([parameter.grad for parameter in parameters])
@@ -249,7 +261,7 @@ class ExactGradients(Gradients):
             buffer.detach().copy_(value)
 
 
-def refuse_inexact(learner: Learner, compiled: bool) -> None:
+def refuse_inexact(learner: Learner, compiled: bool | None) -> None:
     obstacles = []
     frozen = [layer for layer in learner.frozen_layers if getattr(layer, "track_running_stats", False)]
     if layers := [name for name, layer in batch_norms(learner).items() if layer not in frozen]:

@@ -1,0 +1,90 @@
+"""Which case each patch comes from, and where in it the patch lies."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from medtrain import heartbeat
+from medtrain.patches.cache_entry import CachedCase
+from medtrain.patches.seeds import Purpose, generator
+from medtrain.planning.plan import Plan
+
+NUMBERS_OF_A_PLACE = 5
+CENTRES_PER_CASE = 4096
+
+
+@lru_cache(maxsize=4)
+def _case_order(seed: int, cases: int, sweep: int) -> np.ndarray:
+    return generator(seed, Purpose.CASE_ORDER, sweep).permutation(cases)
+
+
+class Placement:
+    """The cases take turns, and the plan's share of the patches lies on a label."""
+
+    def __init__(self, cases: Sequence[CachedCase], plan: Plan, seed: int) -> None:
+        self._plan, self._seed = plan, seed
+        self.shapes = np.empty((len(cases), 3), np.int64)
+        self._centres = np.zeros((len(cases), CENTRES_PER_CASE, 3), np.int32)
+        self._is_labelled = np.zeros(len(cases), bool)
+        for index, case in enumerate(cases):
+            self.shapes[index], self._is_labelled[index] = case.label.shape, bool(case.foreground)
+            if case.foreground:
+                self._centres[index] = _centres(list(case.foreground.values()), plan.slice_axis)
+            heartbeat.beat()
+
+    def __call__(self, turns: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The case and the corner of each patch. `turns` count the patches of the whole run."""
+        plan, patch = self._plan, np.array(self._plan.patch_size)
+        other_case, centre, offsets = uniforms[:, 0], uniforms[:, 1], uniforms[:, 2:]
+        cases, labelled = self._in_turn(turns), np.flatnonzero(self._is_labelled)
+        # Counted out and not drawn, so that every batch is balanced.
+        on_label = np.floor((turns + 1) * plan.foreground_share) > np.floor(turns * plan.foreground_share)
+        on_label &= len(labelled) > 0
+        unlabelled = on_label & ~self._is_labelled[cases]
+        cases[unlabelled] = labelled[(other_case[unlabelled] * len(labelled)).astype(int)]
+
+        shapes = self.shapes[cases]
+        lowest, highest = np.minimum(shapes - patch, 0), np.maximum(shapes - patch, 0)
+        # Off centre, or the network would learn that labels lie in the middle of a window.
+        jitter = np.round((2 * offsets - 1) * plan.foreground_jitter * patch)
+        near_label = self._centres[cases, (centre * CENTRES_PER_CASE).astype(int)] + jitter - patch // 2
+        if plan.foreground_jitter:
+            # By its centre: a corner drawn evenly would hardly ever show the scan's edges, and errors there would stay.
+            anywhere = np.floor(offsets * shapes) - patch // 2
+        else:
+            anywhere = lowest + np.floor(offsets * (highest - lowest + 1))
+        return cases, np.where(on_label[:, None], near_label, anywhere).clip(lowest, highest).astype(np.int64)
+
+    def _in_turn(self, turns: np.ndarray) -> np.ndarray:
+        sweeps, places = np.divmod(turns, len(self.shapes))
+        different, sweep_of_turn = np.unique(sweeps, return_inverse=True)
+        orders = np.stack([_case_order(self._seed, len(self.shapes), int(sweep)) for sweep in different])
+        return orders[sweep_of_turn, places]
+
+
+def _centres(classes: Sequence[np.ndarray], slice_axis: int | None) -> np.ndarray:
+    """Voxels to centre patches on, as many of each class, so that small structures are seen as often as large ones."""
+    chosen = []
+    for voxels, places in zip(classes, np.array_split(np.arange(CENTRES_PER_CASE), len(classes)), strict=True):
+        evenly = (np.arange(len(places)) + 0.5) / max(len(places), 1)
+        if slice_axis is None:
+            chosen.append(voxels[(evenly * len(voxels)).astype(int)])
+        else:
+            chosen.append(_slice_by_slice(voxels, slice_axis, evenly))
+    return np.concatenate(chosen)
+
+
+def _slice_by_slice(voxels: np.ndarray, axis: int, evenly: np.ndarray) -> np.ndarray:
+    """As many from each of a structure's slices, and from the two just past its ends.
+
+    A 2D network errs mostly at the ends, which have few voxels and would otherwise seldom be seen.
+    """
+    voxels = voxels[np.argsort(voxels[:, axis], kind="stable")]
+    slices, firsts, counts = np.unique(voxels[:, axis], return_index=True, return_counts=True)
+    within, drawn = np.modf(evenly * (len(slices) + 2))
+    wanted = drawn.astype(int) - 1
+    own = wanted.clip(0, len(slices) - 1)
+    chosen = voxels[firsts[own] + (within * counts[own]).astype(int)]
+    chosen[:, axis] += wanted - own
+    return chosen
