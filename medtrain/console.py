@@ -83,10 +83,6 @@ def say(message: str, style: str | None = None) -> None:
     terminal.print(message, style=style, soft_wrap=True)
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}", style="yellow")
-
-
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
     was_silent = terminal.quiet

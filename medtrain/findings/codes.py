@@ -57,6 +57,7 @@ class Code(Enum):
     ODD_FIELD_OF_VIEW = WARNED, "A scan shows much more or less than the other cases."
     COARSE_SCAN = WARNED, "A scan's voxels are much coarser than those of the other cases."
     ODD_INTENSITIES = WARNED, "A scan's intensities are unlike those of the other cases."
+    REPEATED_CHANNEL = WARNED, "Two channels of one name hold the same scan, and no profile says if they should."
     NOISE = WARNED, "A scan looks like noise."
 
     # Labels and masks

@@ -75,7 +75,11 @@ class Screen:
             for index in priors:
                 if scan.channels[index].is_mask:
                     yield Finding(Code.MASK_CHANNEL, f"Channel {names[index]} holds a mask and not a scan.")
-            yield from content_findings(scan, names, may_be_mask=priors)
+            # Two channels of one name may be two windows of one scan.
+            repeats = {copy for first, copy in scan.copies if names[first] == names[copy]}
+            for index in repeats:
+                yield Finding(Code.REPEATED_CHANNEL, f"The channels named {names[index]} were given the same scan.")
+            yield from content_findings(scan, names, may_be_mask=priors, may_be_copy=repeats)
             return
         usual = list(enumerate(self._profile.channels))
         yield from content_findings(

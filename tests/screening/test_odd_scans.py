@@ -98,6 +98,13 @@ def test_an_odd_scan_gets_its_code_and_no_other_refusal(plans, channels, edit, s
         assert {str(finding.code) for finding in findings if finding.stops} <= {code}
 
 
+def test_a_model_with_two_channels_of_one_name_may_want_one_scan_twice(plans):
+    twice, imported = phantom(99, MR)[0][[1, 1]], replace(plans[MR], profile=None, channel_names=("CT", "CT"))
+    assert [(str(each.code), each.stops) for each in findings_on([imported], twice, 1.0)] == [
+        ("repeated_channel", False)
+    ]
+
+
 def test_a_scan_is_measured_as_the_cases_of_its_profile_were(plans):
     """A background of zeros above the lowest value once counted, and a stored profile has its ranges."""
     images = [np.pad(phantom(seed, MR)[0], [(0, 0), *[(5, 5)] * 3]) for seed in range(9)]
