@@ -53,7 +53,8 @@ from monai.handlers import CheckpointSaver
 
 def work(rank, folder, settings):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    # With no backend's name, ignite would not wrap the network.
+    dist.init_process_group(init_method=f"file://{folder}/store", rank=rank, world_size=2)
     with medtrain.build_engines(medtrain.load_config("smoke", [f"run.dir={folder}/built", *settings])) as engines:
         if rank == 0:
             saver = CheckpointSaver(f"{folder}/stock", {"net": engines.trainer.network}, save_interval=1)
@@ -145,6 +146,12 @@ def test_slurm_environments():
     assert placement_from(batch_script | step | torchrun) == Placement("torchrun", rank=6, size=16, local_rank=2)
     for nodes, first in [("gpu[03-06,09],cpu1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1,3]n[07-08]", "r1n07")]:
         assert meeting_point(task, batch_script | step | {"SLURM_STEP_NODELIST": nodes})[0] == first
+
+
+def test_the_variables_of_a_container_with_one_task_are_no_launcher():
+    container = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    assert placement_from(container) is None
+    assert placement_from(container | {"TORCHELASTIC_RUN_ID": "a"}) == Placement("torchrun")
 
 
 def test_only_an_srun_makes_ranks_of_what_is_started_from_an_interactive_step():

@@ -5,21 +5,24 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from jobs import component, history, summary
-from plans import GPU, case_stats, dataset_of, label_set, plan_for
+from plans import GPU, case_stats, dataset_of, label_set, plan_for, small_plan
 
 import medtrain
 from medtrain.handlers.events import RunEvents
 from medtrain.nn.kernels import gpu as gpu_kernels
 from medtrain.nn.precision import numerics
 from medtrain.planning.planner import Hardware
+from medtrain.preprocessing.preprocess import preprocess
 from medtrain.training.components.learner import build_learner
 from medtrain.training.components.optimizers import build_optimizer
 from medtrain.training.device_check import augments_soundly, with_sound_defaults
 from medtrain.training.experiment import with_plan
 from medtrain.training.sizing import fitted_plan, step_memory
+from medtrain.training.step import replay
 
 pytestmark = pytest.mark.gpu
 GIB = 2**30
@@ -27,6 +30,7 @@ DEVICE = torch.device("cuda", 0)
 WORLD = SimpleNamespace(device=DEVICE, size=1, gather=lambda value: [value])
 LARGE = [case_stats((512, 512, 400))] * 40
 ONE_GPU = ["launch.device=cuda", "launch.nproc=1"]
+STREAMED = ["data.on_device=false", "data.workers=2"]
 
 
 def config_with(*overrides):
@@ -103,20 +107,21 @@ def test_a_run_and_its_prediction_fall_back_from_a_faulty_layer(tmp_path, monkey
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_the_host_never_waits_for_the_step_that_it_has_just_queued(tmp_path, optimizer):
-    settings = [*ONE_GPU, f"run.dir={tmp_path}", f"optimizer={optimizer}", "trainer.steps_per_epoch=100"]
-    with medtrain.build_engines(medtrain.load_config("demo", [*settings, "trainer.max_steps=12"])) as engines:
+    settings = [*ONE_GPU, f"run.dir={tmp_path}", f"optimizer={optimizer}", "validation.every_steps=0"]
+    with medtrain.build_engines(medtrain.load_config("demo", [*settings, "trainer.max_steps=64"])) as engines:
 
         @engines.trainer.on(RunEvents.STEP_ENDED)
         def forbid_waiting(trainer):
-            torch.cuda.set_sync_debug_mode("error" if 3 <= trainer.state.iteration < 10 else "default")
+            torch.cuda.set_sync_debug_mode("error" if 3 <= trainer.state.iteration < 60 else "default")
 
         try:
             engines.run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert engines.trainer.training_step.runs_ahead
+        assert engines.trainer.training_step.replay.is_replaying
         assert engines.evaluator._segmenter.slab_bytes == torch.cuda.get_device_properties(DEVICE).total_memory // 4
-    assert [row["step"] for row in history(tmp_path)] == list(range(1, 13))
+    assert [row["step"] for row in history(tmp_path)] == list(range(1, 65))
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -129,8 +134,45 @@ def test_the_device_skips_the_steps_that_the_host_would(jobs, optimizer):
     assert ahead == pytest.approx(waiting, rel=2e-2)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [[], STREAMED, ["trainer.precision=fp16", "trainer.ema=0.9"], ["data.patch_size=[32,32,1]"], ["model=unet"]],
+    ids=" ".join,
+)
+def test_a_replayed_run_learns_as_an_eager_one(jobs, settings):
+    common = ["train", "+config=demo", *ONE_GPU, "transforms=full", "trainer.max_steps=100", *settings]
+    outputs = [
+        jobs.start(*common, f"run.dir={flag}", f"trainer.graph={flag}").wait().output for flag in ("true", "false")
+    ]
+    assert "slow_path" not in outputs[0]
+    replayed, eager = ([row["loss"] for row in history(jobs.folder / flag)] for flag in ("true", "false"))
+    assert replayed[:5] == pytest.approx(eager[:5], rel=2e-2)
+    assert sum(replayed[-20:]) == pytest.approx(sum(eager[-20:]), rel=0.2)
+
+
+def test_a_long_run_is_compiled_and_replayed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(replay, "COMPILE_FROM_SECONDS", 0)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    with medtrain.build_engines(medtrain.load_config("demo", [*ONE_GPU, f"run.dir={tmp_path / 'run'}"])) as engines:
+        assert engines.run()["dice"]["mean"] > 0.9
+        assert engines.trainer.training_step.replay.is_replaying
+    output = capsys.readouterr().out
+    assert ("Compiling the step" in output, "slow_path" in output) == (True, False)
+
+
+def test_an_objective_that_makes_the_host_wait_runs_eagerly(jobs):
+    output = jobs.train("run", *ONE_GPU, *component("objective", "Quirky", quirk="reads")).wait().output
+    assert "The host waits for the GPU in" in " ".join(output.split())
+
+
+def test_a_gpu_resizes_a_scan_as_the_cpu_does():
+    scan, plan = np.random.default_rng(0).random((1, 40, 30, 9), np.float32), small_plan(antialias=True)
+    on_cpu, on_gpu = (preprocess(scan, (0.4, 0.7, 3), plan, gpu)[0] for gpu in (None, DEVICE))
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-6)
+
+
 def test_a_budget_is_timed_and_then_fed_by_forked_workers(jobs):
-    job = jobs.start("train", "+config=demo", *ONE_GPU, "trainer.budget=20s", "data.workers=2", "run.dir=run").wait()
+    job = jobs.start("train", "+config=demo", *ONE_GPU, "trainer.budget=20s", *STREAMED, "run.dir=run").wait()
     assert "Warning" not in job.output
     assert summary(jobs.folder / "run")["dice"]["mean"] > 0.8
     assert json.loads((jobs.folder / "run" / "plan.json").read_text())["budget"] == "20s"
