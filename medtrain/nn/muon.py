@@ -92,7 +92,6 @@ class Muon(torch.optim.Optimizer):
             steps,
             foreach=False,
             fused=self.defaults["fused"],
-            capturable=group.get("capturable", False),
             found_inf=self.found_inf,
             amsgrad=False,
             maximize=False,

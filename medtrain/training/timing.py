@@ -1,13 +1,19 @@
-"""Timing a plan's step as it will run: cut, replayed and shared among the ranks, on a network that is thrown away."""
+"""Timing a plan's whole step as it will run, on a network that is thrown away."""
 
+import math
 import warnings
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 
 from medtrain.config.schema import Config
+from medtrain.distributed.placement import Placement
 from medtrain.distributed.world import World
+from medtrain.handlers.metrics import build_metrics
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.footprint import release_gpu_memory
 from medtrain.patches.augment import Augment
@@ -27,27 +33,43 @@ _STEPS_OF_A_GPU_ROUND = 4
 
 
 def seconds_per_step(config: Config, plan: Plan, world: World) -> float | None:
-    """That of the slowest rank. All ranks call this together.
+    """That of the slowest rank, without the exchange of gradients. All ranks call this together.
 
-    `None` if a component fails. The trial before the first step then says what is wrong with it.
+    `None` if a component fails on any rank. The trial before the first step then says what is wrong with it.
     """
-    try:
-        with warnings.catch_warnings(action="ignore"):  # The libraries will repeat theirs in the first step.
-            return max(world.gather(_timed(with_plan(config, plan), plan, world)))
-    except Exception:
-        return None
-    finally:
-        release_gpu_memory(world.device)
+    rounds, seconds = _rounds(with_plan(config, plan), plan, world), list[float]()
+    steps = _STEPS_OF_A_GPU_ROUND if cuda.has_graphs(world.device) else 1
+    has_failed = False
+    # The libraries will repeat their warnings in the first step.
+    with warnings.catch_warnings(action="ignore"), closing(rounds):
+        while True:
+            # A component may use collectives, so all ranks take as many steps.
+            needs_more = len(seconds) < _FEWEST_ROUNDS or sum(seconds) < _TIMED_SECONDS
+            any_failed, any_needs_more = world.vote(has_failed, needs_more)
+            if any_failed or not any_needs_more:
+                break
+            try:
+                seconds.append(cuda.seconds_of(partial(next(rounds), steps), world.device))
+            except Exception:
+                has_failed = True
+    release_gpu_memory(world.device)
+    # Other work on the machine can only slow a step down.
+    return None if any_failed else max(world.gather(min(seconds) / steps))
 
 
-def _timed(config: Config, plan: Plan, world: World) -> float:
+def _rounds(config: Config, plan: Plan, world: World) -> Generator[Callable[[int], None], None, None]:
+    """Gives, once it is warmed up and as often as asked, a way to take some steps on one rank's share of the batch."""
+    settings, alone = config.trainer, World(Placement(), world.device, world.watchdog)
+    share = math.ceil(plan.batch_size / settings.accumulation / world.size) * settings.accumulation
+    plan, config = replace(plan, batch_size=share), replace(config, loss=completed_loss(config.loss, plan, LossInput()))
     # Compiling every recipe would take longer than it could repay, and the clock finds the faster step later.
-    config = replace(config, loss=completed_loss(config.loss, plan, LossInput()))
-    config.trainer.compile = False
-    state, stopwatch = build_state(config, plan, world), Stopwatch()
-    gradients = build_gradients(config, plan, state, world, stopwatch)
+    settings.compile = False
+    settings.graph &= world.size == 1 and not build_metrics(config.metrics, "training", plan)
+
+    state, stopwatch = build_state(config, plan, alone), Stopwatch()
+    gradients = build_gradients(config, plan, state, alone, stopwatch)
     augment = Augment(plan.augmentation)
-    sampler = PatchSampler([""], [_noise(plan)], plan, augment, config.seed, gradients.slots, config.trainer.exact)
+    sampler = PatchSampler([""], [_noise(plan)], plan, augment, config.seed, gradients.slots, settings.exact)
     cutter = sampler.cutter(sampler.all_voxels(world.device))
     draws = Draws(*(part[0].to(world.device) for part in sampler.draws(range(1, 2), is_resident=True)))
     replay = Replay(build_tensor_step(config, plan, state, gradients, cutter), stopwatch, is_only_timed=True)
@@ -56,12 +78,8 @@ def _timed(config: Config, plan: Plan, world: World) -> float:
         for _ in range(steps):
             replay(1, draws)
 
-    on_gpu = cuda.has_graphs(world.device)
-    take(EAGER_STEPS + 1 if on_gpu else 1)
-    steps, rounds = _STEPS_OF_A_GPU_ROUND if on_gpu else 1, list[float]()
-    while world.vote(len(rounds) < _FEWEST_ROUNDS or sum(rounds) < _TIMED_SECONDS)[0]:
-        rounds.append(cuda.seconds_of(partial(take, steps), world.device))
-    return min(rounds) / steps  # Other work on the machine can only slow a step down.
+    take(EAGER_STEPS + 1 if cuda.has_graphs(world.device) else 1)
+    yield from repeat(take)
 
 
 def _noise(plan: Plan) -> CachedCase:

@@ -92,6 +92,14 @@ def test_a_budget_is_resolved_once_and_then_resumes_and_repeats(jobs):
     assert history(killed.run)[-1]["lr"] > 0
 
 
+def test_a_run_that_is_given_no_length_says_how_long_it_should_take(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("medtrain.training.timing._TIMED_SECONDS", 0)
+    monkeypatch.setattr("medtrain.training.step.cuda.seconds_of", lambda function, _: function() or 0.09)
+    config = medtrain.load_config("smoke", [f"run.dir={tmp_path}", "launch.device=cpu", "trainer.max_steps=null"])
+    with medtrain.build_engines(config):
+        assert "1000 steps, validation every 250 steps: expected to take 0:01:30" in capsys.readouterr().out
+
+
 def test_the_timing_leaves_the_run_untouched(train, tmp_path, monkeypatch, capsys):
     """The run is made by the process that was timed, and its repeat times nothing. The network would show a leak."""
     monkeypatch.setattr("medtrain.training.timing._TIMED_SECONDS", 0)

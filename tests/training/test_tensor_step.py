@@ -202,6 +202,17 @@ def add_hook(trainer):
     trainer.network.encoder.register_full_backward_hook(lambda *_: None)
 
 
+def restart_optimizer(trainer):
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: trainer.optimizer.state.clear())
+
+
+def shrink_a_batch(trainer):
+    def shrink():
+        trainer.state.batch.update({key: trainer.state.batch[key][..., :8] for key in ("image", "label")})
+
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=4), shrink)
+
+
 def watch_gradients(trainer):
     trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: None)
 
@@ -220,6 +231,8 @@ def watch_gradients(trainer):
             [3],
             "options",
         ),
+        ([], restart_optimizer, [3], "or the optimiser"),
+        ([], shrink_a_batch, [3], "batch's shape"),
         ([], add_hook, [], "hooks"),
         ([], watch_gradients, [], "before its update"),
     ],

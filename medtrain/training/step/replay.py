@@ -5,6 +5,7 @@ faster way takes a few steps from a copy of that state, and is used only if it g
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,18 +70,21 @@ class Replay:
             with self.stopwatch.measuring("start-up"):
                 self._settle(step, batch)
         if self.is_replaying and self._options(batch) != self._frozen_options:
-            self.give_up("The optimiser's options or the handlers have changed")
+            self.give_up("The optimiser's options or the batch's shape have changed")
         self.tensors.begin(step)
         if self._fast:
             return self._fast(batch)
         self._eager_steps += 1
+        if self._eager_steps == 1 and (cuda.has_graphs(self._device) or self.tensors.settings.compile):
+            with self.stopwatch.measuring("start-up"):  # cuDNN tries its kernels, or torch compiles.
+                return self.tensors(batch)
         if not self._is_settled and self._eager_steps == EAGER_STEPS and self.tensors.world.size == 1:
             return self._watched_for_obstacles(batch)
         return self.tensors(batch)
 
     def after_handlers(self) -> None:
         if self.is_replaying and self._attributes() != self._frozen_attributes:
-            self.give_up("A handler has changed the network, the loss or the objective")
+            self.give_up("A handler has changed the network, the loss, the objective or the optimiser")
 
     def give_up(self, reason: str) -> None:
         if self._fast or not self._is_settled:
@@ -92,10 +96,10 @@ class Replay:
             warn(Code.SLOW_PATH, message)
 
     def _options(self, batch: Batch) -> Any:
-        return type(batch), host_state.options(self.tensors.state.optimizer)
+        return [(each.shape, each.dtype) for each in batch], host_state.options(self.tensors.state.optimizer)
 
     def _attributes(self) -> Any:
-        return host_state.attributes(self.tensors.state.learner, self._device)
+        return host_state.attributes([self.tensors.state.learner, self.tensors.changed_in_place()], self._device)
 
     def _watched_for_obstacles(self, batch: Batch) -> tuple[Passes, Numbers]:
         """They are looked for first, since a capture that fails can leave torch's generator unusable."""
@@ -181,6 +185,9 @@ class _Check:
             step = build()
             found = self._results(step)
         finally:
+            # A step that failed halfway has left the scaler waiting for this. It objects if none did.
+            with suppress(AssertionError):
+                self._tensors.state.scaler.update()
             self._restore()
         for name, tolerance in _TOLERANCES.items():
             if not (found[name] - self._expected[name]).norm() <= tolerance * self._expected[name].norm():

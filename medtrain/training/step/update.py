@@ -48,8 +48,10 @@ class Stepper:
         optimizer: Any = self.optimizer
         as_given = [(group["lr"], group.get("capturable", False)) for group in optimizer.param_groups]
         optimizer.found_inf = is_bad.float()  # This is how torch's loss scaler tells a fused optimiser.
+        # torch refuses a capture without this option, and warns of the option without a capture.
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
-            group.update(lr=rate, capturable=rate.is_cuda)
+            group.update(lr=rate, capturable=is_captured)
         try:
             yield
         finally:
