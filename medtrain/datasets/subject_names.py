@@ -11,8 +11,8 @@ from medtrain.imaging.filenames import name_key
 _ENOUGH_GROUPS = 5
 _MOST_USUAL_SCANS = 12
 """Of one subject, where the groups are few."""
-_BY_CONVENTION = re.compile(r"(?<![^\W_])(sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
-"""BIDS names, and those of BraTS from 2023 on, which end in the number of a visit."""
+_BY_CONVENTION = re.compile(r"(?<![^\W_])(sub-[^\W\d_][^\W_]*-\d{3,}|sub-[^\W_]+|BraTS-[A-Z]+-\d{5}(?=-\d{3}))")
+"""BIDS names, also with a site before the number, and those of BraTS from 2023 on, which end in a visit."""
 _REPEAT = re.compile(
     r"""
     (?<![a-z])
@@ -22,18 +22,17 @@ _REPEAT = re.compile(
         | (follow[ _-]?up|fu)([ _-]?\d\d?)?
         | baseline | bl | (pre|post)([ _-]?op)? | re(scan|test) | e[ds] | left | right
         | (?<=[ _.-])[tv]\d\d?
-        | (?<=[ _.-])(19|20)\d\d[_.-]?(0[1-9]|1[0-2])[_.-]?[0-3]\d$
+        | (?<![^ _.-])(19|20)\d\d[_.-]?(0[1-9]|1[0-2])[_.-]?[0-3]\d($|(?=[ _.-]+(case|p|pat|patient|subject)[ _-]?\d))
     )
     (?![a-z\d])
     """,
     re.IGNORECASE | re.VERBOSE,
 )
 """The part of a name that tells the scans of one subject apart."""
-_UP_TO_PERSON = re.compile(
-    r".*?(?<![a-z])(patient|pat|pt|subject|subj|sub|participant|volunteer|animal|mouse|rat)[ _-]?\d+(?=[ _.-]+[a-z])",
-    re.IGNORECASE,
-)
+_PERSON = "patient|pat|pt|subject|subj|sub|participant|volunteer|animal|mouse|rat"
+_UP_TO_PERSON = re.compile(rf".*?(?<![a-z])({_PERSON})[ _-]?\d+(?=[ _.-]+[a-z])", re.IGNORECASE)
 """Not before another number: in `patient01_017`, the first may be the site's."""
+_ENDS_IN_PERSON = re.compile(rf"(.+?)[ _.-]+((?:{_PERSON}|case|id|p)[ _-]?\d+)", re.IGNORECASE)
 _ENDS_IN_SITE = re.compile(
     r"(?<![a-z])(site|cent(er|re)|hospital|clinic|vendor|scanner|cohort|batch|dataset)[ _-]?(\d+|[a-z])?$",
     re.IGNORECASE,
@@ -51,11 +50,10 @@ def subject_in_name(name: str) -> str | None:
     """The subject that a name shows by its words: `site1_patient07` in `site1_patient07_visit2`."""
     if found := _BY_CONVENTION.search(name):
         return found[0]
-    rest, repeats = _REPEAT.subn("", _plain(name))
-    if found := _UP_TO_PERSON.match(rest):
-        return found[0]
+    person = _UP_TO_PERSON.match(_plain(name))
+    rest, repeats = _REPEAT.subn("", person[0] if person else _plain(name))
     rest = re.sub(r"([ _.-])[ _.-]+", r"\1", rest).strip(" _.-")
-    return rest if repeats and re.search(r"\d", rest) and not _ENDS_IN_SITE.search(rest) else None
+    return rest if (person or repeats) and re.search(r"\d", rest) and not _ENDS_IN_SITE.search(rest) else None
 
 
 def common_starts(names: Collection[str]) -> dict[str, str]:
@@ -75,6 +73,14 @@ def common_starts(names: Collection[str]) -> dict[str, str]:
             if name not in chosen and depth < len(starts[name]) and not _ENDS_IN_SITE.search(starts[name][depth]):
                 chosen[name] = starts[name][depth]
     return {name: chosen.get(name, name) for name in names}
+
+
+def common_ends(names: Collection[str]) -> dict[str, str]:
+    """The person after a word that may be a time point: `p7` of `m12_p7`. Not if the people are fewer than those."""
+    found = {name: _ENDS_IN_PERSON.fullmatch(_plain(name)) for name in names}
+    parts = {name: each.groups() for name, each in found.items() if each and not _ENDS_IN_SITE.search(each[1])}
+    starts, ends = ({subject_key(each[side]) for each in parts.values()} for side in (0, 1))
+    return {name: end for name, (_, end) in parts.items()} if len(ends) >= max(len(starts) + 1, _ENOUGH_GROUPS) else {}
 
 
 def subjects_by_pattern(names: Collection[str]) -> dict[str, str]:

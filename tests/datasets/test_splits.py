@@ -18,6 +18,7 @@ from medtrain.findings import Code, Findings
 REPEATS = [
     *("patient{:03}_frame{:02}", "site1_patient{:02}_visit{}", "MS-{}-visit{}", "{} {}", "sub-{:02}_ses-{}", "P{}t{}"),
     *("day{1}_mouse{0}", "A{:02}_{}", "case{}_scan{}", "ID{}_2020010{}", "tp{1}_{0:03}", "x{}_T{}"),
+    *("Patient-{0:03}_week-00{1}-{1}", "P{0}_tp{1}_{1}T", "m{1}_p{0}", "scan{1}_sub{0}", "2020010{1}_case{0}"),
 ]
 
 
@@ -84,6 +85,19 @@ def test_sites_and_years_are_no_subjects(pattern):
     names = [pattern.format(site, number) for site in range(3) for number in range(10)]
     splits, findings = split_up(cases_of(names))
     assert [len(split.val) for split in splits] == [6] * 5 and not list(findings)
+
+
+@pytest.mark.parametrize("pattern", ["sub-CHUM-{:03}", "A{}_p1"])
+def test_a_part_that_all_names_share_is_no_subject(pattern):
+    splits, findings = split_up(cases_of([pattern.format(number) for number in range(10)]))
+    assert [len(split.val) for split in splits] == [2] * 5 and not list(findings)
+
+
+def test_a_fold_far_below_its_share_names_a_fairer_one():
+    cases = cases_of([f"oasis_{number:02}" for number in range(1, 21) if number % 5 != 3])
+    assert "only 1 case of 16" in told(split_up(cases)[1], Code.SPLIT_NOTE)
+    assert "data.fold=2 has 3" in told(split_up(cases)[1], Code.SPLIT_NOTE)
+    assert not list(split_up(cases, fold=2)[1])
 
 
 def test_many_large_groups_are_sites_too():

@@ -41,6 +41,7 @@ def choose_splits(
         splits, origin = _own_folds(cases, groups, config.folds, earlier, findings), _OWN
         if config.split_index < len(splits):
             inherited.report(splits[config.split_index].val, _SOURCE, findings)
+            _note_small_fold(splits, config, findings)
         # What cannot be scored can still train.
         known = with_their_groups(inherited.cases, groups.values())
         splits = tuple(_training_on(known, split) for split in splits)
@@ -182,6 +183,20 @@ def _own_folds(
     if len(groups) < folds:
         findings.add(Code.SPLIT_NOTE, f"There are too few subjects for {folds} folds, so there are {len(groups)}.")
     return holding_out(deal_folds(groups, min(folds, len(groups)), earlier), cases)
+
+
+def _note_small_fold(splits: Sequence[Split], config: DataConfig, findings: Findings) -> None:
+    """To fill it up would move cases again once others are added."""
+    sizes = [len(split.val) for split in splits]
+    share = sum(sizes) / len(sizes)
+    if config.fold != "all" and sizes[config.split_index] < share / 2:
+        fairest = min(range(len(sizes)), key=lambda fold: abs(sizes[fold] - share))
+        findings.add(
+            Code.SPLIT_NOTE,
+            f"Fold {config.fold} validates on only {counted(sizes[config.split_index], 'case')} of {sum(sizes)}, "
+            "so its score says little by itself.",
+            f"For a single run, data.fold={fairest} has {sizes[fairest]}.",
+        )
 
 
 def _training_on(names: set[str], split: Split) -> Split:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from medtrain.datasets.dataset import Case, Split
-from medtrain.datasets.subject_names import common_starts, subject_key
+from medtrain.datasets.subject_names import common_ends, common_starts, subject_in_name, subject_key
 from medtrain.datasets.subjects import linked, subject_keys
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -15,10 +15,17 @@ _ROUNDS = 4
 
 def likely_groups(cases: Mapping[str, Case], scans: Mapping[str, str]) -> dict[str, list[str]]:
     """The cases that may be one subject's, under the key of each group: a doubtful likeness of names is enough."""
-    starts = common_starts([name for name, case in cases.items() if case.subject is None])
-    keys = subject_keys(cases) | {name: subject_key(start) for name, start in starts.items()}
+    # What is left of a name without its visit may still differ between the visits, as in `P1_tp1_3T` and `P1_tp2_7T`.
+    open_names = {
+        name: case.subject or name for name, case in cases.items() if case.subject in (None, subject_in_name(name))
+    }
+    texts = list(dict.fromkeys(open_names.values()))
+    likely = common_starts(texts) | common_ends(texts)
+    subjects = subject_keys(cases)
+    keys = subjects | {name: subject_key(likely[text]) for name, text in open_names.items()}
     # Of several keys, the shortest and lowest is likeliest to have been there first.
-    return {min((len(keys[name]), keys[name]) for name in group)[1]: group for group in linked(cases, keys, scans)}
+    groups = linked(cases, keys, subjects, scans)
+    return {min((len(keys[name]), keys[name]) for name in group)[1]: group for group in groups}
 
 
 def deal_folds(groups: Mapping[str, list[str]], folds: int, earlier: Mapping[str, int]) -> list[list[str]]:
