@@ -105,7 +105,7 @@ class Code(Enum):
 
     # Training
     BAD_COMPONENT = REFUSED, "A loss, a transform or a network would run, and give a bad model."
-    ARITHMETIC_DOUBT = WARNED, "A layer's result in the chosen precision or layout differs from the plain one."
+    ARITHMETIC_DOUBT = REFUSED, "A layer's result in the chosen precision or layout differs from the plain one."
     COMPONENT_DOUBT = WARNED, "A loss, transform, schedule or handler may not do what was meant."
     SLOW_PATH = WARNED, "Training takes a slower path than it could."
     STEP_SKIPPED = WARNED, "A step that was not finite was skipped."

@@ -14,6 +14,7 @@ from medtrain.screening.comparison import (
     FIX_UNITS,
     content_findings,
     geometry_findings,
+    hounsfield_for_other_units,
     intensity_findings,
     structure_findings,
 )
@@ -58,6 +59,7 @@ class Screen:
         return [
             *found,
             *geometry_findings(scan, profile, TRAINING),
+            *hounsfield_for_other_units(scan, profile, self._plan.channel_names, self._scalings),
             *intensity_findings(scan, profile, self._plan.channel_names, self._scalings, TRAINING),
         ]
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from medtrain import heartbeat
 from medtrain.config.schema import Config, TrainerConfig
-from medtrain.findings import Code, warn
+from medtrain.findings import Code, stop, warn
 from medtrain.nn.layout import is_channels_last
 from medtrain.nn.network import build_network, check_fit
 from medtrain.nn.precision import autocast_dtype
@@ -36,7 +36,10 @@ def sound_layer_settings(
     for_training: bool,
     on_any_rank: Callable[[str | None], str | None] = lambda fault: fault,
 ) -> TrainerConfig:
-    """`config.trainer` with the plain path in place of a default layout or precision that fails, and a warning."""
+    """`config.trainer` with the plain path in place of a layout or precision that fails, and a warning.
+
+    One that the user has set for training is refused. In prediction, both are only what the run was trained with.
+    """
     settings = config.trainer
     plain = build_network(config.model, plan, device, channels_last=False)
     check_fit(plain, config.model, plan, device)
@@ -51,19 +54,17 @@ def sound_layer_settings(
     if not (fault := fault_with()):
         return settings
     fallbacks: list[dict[str, Any]] = []
-    if settings.channels_last is None:
+    if settings.channels_last is None or not for_training:
         fallbacks.append({"channels_last": False})
-    if settings.precision == "auto":
+    if settings.precision == "auto" or not for_training:
         fallbacks += [{"precision": "fp32"}, *(each | {"precision": "fp32"} for each in fallbacks)]
     for changes in fallbacks:
         if not fault_with(**changes):
             named = " and ".join(f"trainer.{name}={str(value).lower()}" for name, value in changes.items())
             warn(Code.SLOW_PATH, f"{fault}. medtrain falls back on {named}, which is slower and may need more memory.")
             return replace(settings, **changes)
-    warn(
-        Code.ARITHMETIC_DOUBT,
-        f"{fault}, so the result may be wrong. Try trainer.channels_last=false and trainer.precision=fp32.",
-    )
+    remedy = "Try trainer.channels_last=false and trainer.precision=fp32."
+    stop(Code.ARITHMETIC_DOUBT, f"{fault}, so the result may be wrong.", remedy)
     return settings
 
 

@@ -10,8 +10,8 @@ from medtrain.imaging.labels import LabelSet
 from medtrain.planning.intensities import CT_WORDS, OTHER_MODALITY_WORDS, plan_intensities
 from medtrain.planning.mirroring import left_right_pairs, words
 from medtrain.planning.plan import UNCLIPPED, Normalization
-from medtrain.screening.comparison import Scaling, impossible_size
-from medtrain.screening.hounsfield import looks_hounsfield
+from medtrain.screening.comparison import FIX_UNITS, Scaling, impossible_size
+from medtrain.screening.hounsfield import lacks_intercept, looks_hounsfield
 from medtrain.screening.measures import ScanMeasures
 from medtrain.screening.outliers import case_findings
 
@@ -34,8 +34,20 @@ def screened(dataset: Dataset, config: DataConfig) -> Dataset:
             findings.extend(impossible_size(scan, is_of_body), name)
         if not dataset.stats[name].has_orientation:
             findings.extend(unknown_sides(dataset.labels), name)
+    findings.extend(_raised_alike(list(scans.values()), names, planned))
     findings.raise_refusals(dataset.root)
     return replace(dataset, findings=tuple(findings))
+
+
+def _raised_alike(
+    scans: Sequence[ScanMeasures], names: Sequence[str], planned: Sequence[Normalization]
+) -> Iterator[Finding]:
+    """No case is then unlike the rest. Only the first CT counts, since nnU-Net's users give a PET that name too."""
+    for index in [index for index, name in enumerate(names) if not CT_WORDS.isdisjoint(words(name))][:1]:
+        is_ct = planned[index].scheme == "ct" and OTHER_MODALITY_WORDS.isdisjoint(words(names[index]))
+        if is_ct and all(lacks_intercept(scan.channels[index]) for scan in scans):
+            message = f"Channel {names[index]} is not in Hounsfield units in any case: neither air nor fat is negative."
+            yield Finding(Code.NOT_HOUNSFIELD, message, FIX_UNITS)
 
 
 def scalings_of(normalization: Sequence[Normalization]) -> list[Scaling]:

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from medtrain.findings import Code, Finding
-from medtrain.screening.hounsfield import is_not_hounsfield, misses_window
+from medtrain.screening.hounsfield import has_own_units, is_not_hounsfield, looks_hounsfield, misses_window
 from medtrain.screening.measures import Intensities, ScanMeasures, StructureMeasures
 from medtrain.screening.profile import (
     AIR_HOUNSFIELD,
@@ -62,7 +62,11 @@ def geometry_findings(scan: ScanMeasures, profile: Profile, others: str) -> Iter
 
     doubtful, sure = ONE_AXIS_FACTORS
     has_no_spacing = np.allclose(scan.spacing, 1)
-    is_certain = scaled_axes(UNIT_FACTOR, UNIT_FACTOR) >= (1 if has_no_spacing else 2) or scaled_axes(sure, sure)
+    is_certain = (
+        scaled_axes(UNIT_FACTOR, UNIT_FACTOR) >= (1 if has_no_spacing else 2)
+        or scaled_axes(2 * UNIT_FACTOR, doubtful) >= 2  # Another field of view can hide a part of the factor.
+        or scaled_axes(sure, sure)
+    )
     extent = _extent(scan)
     if is_certain or scaled_axes(SPACING_FACTOR, EXTENT_FACTOR) >= 2 or scaled_axes(doubtful, doubtful):
         yield Finding(
@@ -177,6 +181,20 @@ def intensity_findings(
                 Code.ODD_INTENSITIES,
                 f"{_subject(names, index)} are distributed unlike those of {others}. It may be another modality or "
                 "sequence, or be preprocessed otherwise.",
+            )
+
+
+def hounsfield_for_other_units(
+    scan: ScanMeasures, profile: Profile, names: Sequence[str], scalings: Sequence[Scaling]
+) -> Iterator[Finding]:
+    """For a network that has learnt from CT scans which were all converted alike."""
+    for index, (channel, usual, scaling) in enumerate(zip(scan.channels, profile.channels, scalings, strict=True)):
+        if scaling.units_matter and usual.spread.cases and has_own_units(usual) and looks_hounsfield(channel):
+            yield Finding(
+                Code.NOT_HOUNSFIELD,
+                f"{_subject(names, index)} are Hounsfield units, and those of the training cases are not: they have a "
+                f"median of {usual.percentiles[2]}.",
+                "Convert the scan as the training cases were converted.",
             )
 
 

@@ -8,6 +8,9 @@ NARROWEST = 50
 LOWEST_TISSUE = -200
 DENSE_BONE = 700
 NO_TISSUE = -300
+BELOW_AIR = -1100
+STORED_TISSUE = 900, 4096
+"""Where the brightest tissues lie in a scanner's 12 bits, before the intercept is applied."""
 WIDE_FACTOR = 4
 NARROWEST_SHARE_OF_WINDOW = 0.05
 
@@ -26,7 +29,22 @@ def is_not_hounsfield(channel: Intensities, usual: ChannelProfile) -> bool:
     )
     lacks_negatives = channel.lowest >= 0 > usual.lowest.high
     is_raised = _is_raised(channel) and usual.percentiles[3].high < DENSE_BONE
-    return is_narrow or is_wide or lacks_negatives or is_raised or top < NO_TISSUE
+    # A box in the lung has hardly any tissue either, but it has a vessel, and nothing that is thinner than air.
+    is_lowered = top < NO_TISSUE and (channel.highest < NO_TISSUE or channel.percentiles[0] < BELOW_AIR)
+    return is_narrow or is_wide or lacks_negatives or is_raised or is_lowered
+
+
+def lacks_intercept(channel: Intensities) -> bool:
+    """It may hold a CT's stored values: neither air nor fat is negative."""
+    low, high = STORED_TISSUE
+    return channel.is_image and channel.percentiles[0] >= 0 and low < channel.percentiles[-1] < high
+
+
+def has_own_units(usual: ChannelProfile) -> bool:
+    """Whether CT scans of this profile were normalised, saved in 8 bits or raised, and not merely clipped."""
+    is_8_bits = usual.lowest.low >= 0 and 200 < usual.percentiles[-1].high <= 255
+    is_raised = usual.percentiles[0].low >= 0 and usual.percentiles[-1].low > STORED_TISSUE[0]
+    return usual.lowest.low > AIR_HOUNSFIELD and (usual.reach.high < NARROWEST or is_8_bits or is_raised)
 
 
 def misses_window(channel: Intensities, low: float, high: float) -> bool:

@@ -275,3 +275,10 @@ def test_an_mgz_that_says_it_holds_labels(tmp_path):
     plain = gzip.decompress(converted(save(tmp_path / "mask.nii", mask()), "a.mgz").read_bytes())
     (tmp_path / "a.mgz").write_bytes(gzip.compress(struct.pack(">i", 1 << 8 | 1) + plain[4:]))
     np.testing.assert_array_equal(read_label(tmp_path / "a.mgz", OPTIONS).voxels, mask())
+
+
+def test_a_metaimage_that_does_not_say_how_it_lies_has_no_orientation(tmp_path):
+    header = "NDims = 3\nDimSize = 2 2 2\nElementType = MET_UCHAR\nElementDataFile = LOCAL\n"
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(range(8)))
+    notes = read_image([tmp_path / "a.mha"], ReadOptions()).notes
+    assert [str(note.code) for note in notes] == ["no_orientation", "no_spacing"]

@@ -119,6 +119,22 @@ def test_what_does_no_harm_draws_no_finding(tmp_path, channels, edit, edited, se
     assert findings_on(write_phantoms(tmp_path / "data", channels, edit, edited), **settings) == ()
 
 
+@pytest.mark.parametrize(("name", "codes"), [("CT", ["not_hounsfield"]), ("T1", [])])
+def test_a_ct_is_refused_if_all_are_raised_alike(tmp_path, name, codes):
+    root = write_phantoms(tmp_path / "data", *MISTAKES["shifted"][:2], range(8))
+    (root / "dataset.json").write_text(json.dumps({"channel_names": {"0": name}}))
+    assert [str(finding.code) for finding in findings_on(root)] == codes
+
+
+def test_a_box_in_the_lung_is_in_hounsfield_units(tmp_path):
+    def with_small_nodule(image, label):
+        lung = np.random.default_rng(0).normal(-850, 40, image.shape).clip(-1000, None)
+        lung[0, 9:12, 9:12, 9:12] = 30
+        return lung, label
+
+    assert not any(each.stops for each in findings_on(write_phantoms(tmp_path / "data", CT, with_small_nodule)))
+
+
 def test_thinner_slices_that_cover_less_are_sound(tmp_path):
     root = write_phantoms(tmp_path / "data", MR)
     for folder in ("images", "labels"):

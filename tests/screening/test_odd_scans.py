@@ -105,6 +105,28 @@ def test_a_model_with_two_channels_of_one_name_may_want_one_scan_twice(plans):
     ]
 
 
+@pytest.mark.parametrize(
+    ("convert", "is_refused"),
+    [
+        (lambda image: image + 1024, True),
+        (lambda image: (image.clip(-160, 240) + 160) / 400, True),
+        (lambda image: (image.clip(-160, 240) + 160) * 255 / 400, True),
+        (lambda image: (image - image.mean()) / image.std(), True),
+        (lambda image: image.clip(-100, 300), False),
+    ],
+)
+def test_hounsfield_units_are_refused_by_a_network_that_has_learnt_others(plans, convert, is_refused):
+    scans = [ScanMeasures.of_voxels(convert(phantom(seed)[0]), (1, 1, 1)) for seed in range(6)]
+    plan = replace(plans[CT], profile=Profile.of(scans, []))
+    assert any(finding.stops for finding in findings_on([plan], phantom(99)[0])) == is_refused
+    assert not findings_on([plan], convert(phantom(99)[0]))
+
+
+def test_centimetres_are_refused_in_a_scan_that_shows_more(plans):
+    wide = np.tile(phantom(99)[0], (1, 3, 3, 3))
+    assert [str(finding.code) for finding in findings_on([plans[CT]], wide, 0.1) if finding.stops] == ["spacing_unit"]
+
+
 def test_a_scan_is_measured_as_the_cases_of_its_profile_were(plans):
     """A background of zeros above the lowest value once counted, and a stored profile has its ranges."""
     images = [np.pad(phantom(seed, MR)[0], [(0, 0), *[(5, 5)] * 3]) for seed in range(9)]

@@ -8,6 +8,7 @@ from jobs import component
 from plans import small_plan
 
 import medtrain
+from medtrain.findings.record import recording
 from medtrain.nn import layer_check, muon, network
 from medtrain.nn.kernels import gpu as gpu_kernels
 from medtrain.training import device_check
@@ -83,8 +84,13 @@ def test_the_planned_unet_has_a_plain_layout_to_fall_back_on():
 def test_faulty_half_precision_gives_way_unless_it_was_asked_for(check, monkeypatch):
     spoil(monkeypatch, torch.nn.Conv3d, "forward", lambda out: out * torch.nan if out.dtype == torch.bfloat16 else out)
     assert check()[0] == {"precision": "fp32"}
-    changes, warning = check("trainer.precision=bf16")
+    with pytest.raises(medtrain.UserError, match="arithmetic_doubt"):
+        check("trainer.precision=bf16")
+    with recording(["arithmetic_doubt"]):
+        changes, warning = check("trainer.precision=bf16")
     assert (changes, "may be wrong" in warning) == ({}, True)
+    stored = with_plan(medtrain.load_config(overrides=["data.root=.", "trainer.precision=bf16"]), PLAN)
+    assert layer_check.sound_layer_settings(stored, PLAN, torch.device("cpu"), for_training=False).precision == "fp32"
 
 
 def test_a_faulty_fused_optimiser_gives_way_to_the_plain_one(check, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from medtrain.findings import Code
 from medtrain.imaging.formats.base import ReadOptions, VolumeFormat
 from medtrain.imaging.formats.streams import inflating, opened, read_voxels
 from medtrain.imaging.grid import LPS_TO_RAS, Geometry
@@ -32,6 +33,11 @@ class MetaImage(VolumeFormat):
         transform[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
         transform[:3, 3] = reader.GetOrigin()[:3]
         self.geometry = Geometry(path, shape, self.checked_transform(LPS_TO_RAS @ transform))
+        stated = _fields(path)[0].keys()
+        if stated.isdisjoint(("TransformMatrix", "Rotation", "Orientation")):
+            self.note(Code.NO_ORIENTATION, "has no TransformMatrix, so its axes are taken as LPS, as ITK takes them.")
+        if stated.isdisjoint(("ElementSpacing", "ElementSize")):
+            self.note(Code.NO_SPACING, "gives no voxel size, so 1 mm is assumed.")
 
     @staticmethod
     def files(path: Path) -> tuple[Path, ...]:
