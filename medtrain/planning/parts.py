@@ -31,7 +31,8 @@ PLACE_SPREAD_IN_SCAN = 0.09
 """The same as a share of the scan's extent, since a large lesion cannot stray far in its own diameters."""
 _DISEASE = re.compile(
     r"tumou?r|lesion|cancer|carcinom|sarcom|gliom|lymphom|metasta|nodul|cyst|polyp|o?edema|infarct|necro|ha?emorrhag"
-    r"|aneurysm|(?<![a-z])(mass|mets|[gcp]tv[pn]?)(?![a-z])",
+    r"|aneurysm|abscess|bleed|stroke|thromb|embol|plaque|calcif|fibros|fractur|effusion|hyperintens"
+    r"|(omas?|nodes?|stones?)(?![a-z])|(?<![a-z])(mass|mets|scars?|wmh|ich|[gcpi]tv[pn]?)(?![a-z])",
     re.IGNORECASE,
 )
 

@@ -61,6 +61,8 @@ def test_organs_get_rules_from_enough_cases_unless_their_name_says_otherwise():
     assert part_rules(label_set(1), cases_of(pair)) == (PartRule(1, 2, 0.0002),)
     assert ruled(cases_of(ORGAN, pair, count=4)) == []
     assert ruled(cases_of(ORGAN, ORGAN), LabelSet({"masseter": (1,), "GTV_p": (2,)}, (1, 2))) == [(1, 1)]
+    for disease in ("Schwannoma", "lymph nodes", "LV_scar", "WMH"):
+        assert ruled(cases_of(ORGAN, ORGAN), LabelSet({"stomach": (1,), disease: (2,)}, (1, 2))) == [(1, 1)]
     assert plan_for(cases_of(ORGAN, pair)).postprocessing
     assert plan_for(cases_of(ORGAN, pair), data=DataConfig(postprocess=False)).postprocessing == ()
 
