@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
+from medtrain.imaging.formats.provenance import Origin, write_nifti
 
 SHAPE = (5, 6, 7)
 AFFINE = np.array([[0.7, 0, 0, -10], [0, 1.5, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
@@ -81,3 +82,9 @@ def make_folders(root, names="abc", values=(1, 2), channels=None, folders=("imag
 def checked(root, **settings):
     folder = root if root.is_dir() else root.parent
     return check_dataset(root, DataConfig(**settings), folder.with_name(f"{folder.name}-cache"), threads=2)
+
+
+def write_volume(path, voxels, grid):
+    """As `predict` writes a result."""
+    with path.open("wb") as stream:
+        write_nifti(stream, voxels, grid, Origin("a" * 12, "b" * 16))

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from medtrain.files import atomic_write
 from medtrain.findings import Code, Finding
 from medtrain.imaging.archives import archive_of
 from medtrain.imaging.formats.base import Codes, ReadOptions, VolumeFormat
-from medtrain.imaging.formats.nifti import Nifti
 from medtrain.imaging.formats.registry import open_volume, result_format
 from medtrain.imaging.formats.streams import matching_planes
 from medtrain.imaging.grid import Geometry, Grid, OtherGrid, grid_on, own_grid
@@ -23,7 +20,7 @@ from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.placement import covered, resample_channel, resample_labels, share_outside
 from medtrain.text import some
 
-__all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_mask", "write_volume"]
+__all__ = ["Grid", "ReadOptions", "Volume", "read_grid", "read_image", "read_label", "write_mask"]
 
 _MOST_MISSING_IN_IMAGE = 0.5
 _MOST_MISSING_IN_LABEL = 0.01
@@ -105,14 +102,6 @@ def read_label(path: Path, options: ReadOptions, on: Grid | None = None) -> Volu
     return Volume(voxels, grid, tuple(file.notes))
 
 
-def write_volume(path: Path, voxels: np.ndarray, grid: Grid) -> None:
-    """Write a mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order as a .nii.gz laid out like the grid's source."""
-    if voxels.shape[-3:] != grid.shape or voxels.ndim > 4:
-        raise ValueError(f"An array of shape {voxels.shape} does not fit a grid of shape {grid.shape}.")
-    with _writing(path) as stream:
-        Nifti.write(stream, voxels, grid)
-
-
 def write_mask(
     path: Path, mask: np.ndarray, grid: Grid, labels: LabelSet, format_name: str, codes: Codes = None
 ) -> None:
@@ -121,15 +110,9 @@ def write_mask(
         raise ValueError(f"An array of shape {mask.shape} does not fit a grid of shape {grid.shape}.")
     writer = result_format(format_name)
     writer.require_writable(grid)
-    with _writing(path) as stream:
-        writer.write_mask(stream, mask, grid, labels, codes)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with atomic_write(path) as stream:
-            yield stream
+            writer.write_mask(stream, mask, grid, labels, codes)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Check the folder and its free space.") from None
 

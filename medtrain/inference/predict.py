@@ -12,6 +12,7 @@ from medtrain.config.schema import LaunchConfig
 from medtrain.config.settings import seconds
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts import find_inputs
+from medtrain.datasets.splits.history import training_scans
 from medtrain.distributed.launch import launch
 from medtrain.distributed.world import World
 from medtrain.errors import UserError
@@ -151,7 +152,8 @@ def _prepare(job: _Job, model: str) -> dict[str, Cells]:
     """The rows that `review.csv` has. Nothing is written if a file is in the way that the command would not skip."""
     if not job.skip_existing:
         job.outputs.require_all_replaceable(job.cases, model)
-    job.outputs.open(model, ModelRecord(tuple(run.folder for run in job.runs), job.runs[0].plan.labels))
+    folders = tuple(run.folder for run in job.runs)
+    job.outputs.open(model, ModelRecord(folders, job.runs[0].plan.labels, training_scans(folders)))
     if len(job.runs) > 1:
         console.say(f"Averaging {counted(len(job.runs), 'network')}.")
     show(job.findings)

@@ -9,14 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from medtrain.config.layers import read_yaml
+from medtrain.datasets.splits.history import leaks_in_scores
 from medtrain.errors import UserError
 from medtrain.files import read_text
 from medtrain.findings import Code, Finding, read_findings
 from medtrain.report.curves import Curves, read_curves
 from medtrain.runs.folder import RunDir
 from medtrain.scoring.metrics import Score
-from medtrain.scoring.summary import summarize
+from medtrain.scoring.summary import SEEN, summarize
 from medtrain.scoring.table import read_cases
+from medtrain.text import some
 
 COMPLETED = "completed"
 UNFINISHED = "unfinished"
@@ -34,6 +36,8 @@ class Run:
     config_text: str
     curves: Curves
     scores: list[Score]
+    leaked: frozenset[str] = frozenset()
+    """Cases in its `cases.csv` that are no test, and so are not among the `scores`."""
 
     @property
     def name(self) -> str:
@@ -70,6 +74,8 @@ class Study:
     is_crossval: bool
     runs: list[Run]
     scores: list[Score]
+    is_no_test: bool = False
+    """Whether an evaluation was told to score training cases."""
 
     @cached_property
     def labels(self) -> list[str]:
@@ -86,13 +92,17 @@ class Study:
     @property
     def has_seen_its_cases(self) -> bool:
         """As under `data.fold=all`, where the scores are no test."""
-        return any(run.summary.get("cases_also_trained_on") for run in self.runs)
+        return self.is_no_test or any(run.summary.get(SEEN) for run in self.runs)
 
     @cached_property
     def findings(self) -> dict[tuple[str, Code], list[Finding]]:
         """By severity and code, the gravest first. Each is there once, though every fold has those of the dataset."""
         folders = dict.fromkeys([self.path, *(run.folder.path for run in self.runs)])
         found = dict.fromkeys(finding for folder in folders for finding in read_findings(folder))
+        if leaked := sorted(name for run in self.runs for name in run.leaked):
+            message = f"Left out of these scores, because they or their subjects trained the model: {some(leaked, 20)}."
+            remedy = "The run's own files still count them. Repeat its command to have it scored again."
+            found[Finding(Code.LEAKED_CASE, message, remedy)] = None
         by_kind: dict[tuple[str, Code], list[Finding]] = {}
         for finding in sorted(found, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)):
             by_kind.setdefault((finding.severity, finding.code), []).append(finding)
@@ -128,7 +138,7 @@ def _read_study(name: str, path: Path) -> Study:
     if (folds := folder.folds()) or "folds" in summary:
         return _crossval(name, folder, summary, [_read_run(fold) for fold in folds.values()])
     if "evaluation" in summary:
-        return Study(name, path, COMPLETED, False, [], _read_scores(folder))
+        return Study(name, path, COMPLETED, False, [], _read_scores(folder), bool(summary.get(SEEN)))
     if not summary and not folder.plan.exists():
         raise UserError(
             f"{path} has no plan.json, summary.json or folds, so it is no run folder. "
@@ -141,7 +151,9 @@ def _read_study(name: str, path: Path) -> Study:
 def _crossval(name: str, folder: RunDir, summary: dict[str, Any], folds: list[Run]) -> Study:
     status = str(summary.get("status", COMPLETED if summary else UNFINISHED))
     if status == COMPLETED and all(fold.status == COMPLETED for fold in folds):
-        return Study(name, folder.path, COMPLETED, True, folds, _read_scores(folder))
+        leaked = {case for fold in folds for case in fold.leaked}
+        scores = [score for score in _read_scores(folder) if score.case not in leaked]
+        return Study(name, folder.path, COMPLETED, True, folds, scores)
     # The out-of-fold table is missing or older than the folds, so the finished ones speak for themselves.
     pooled = {(score.case, score.label): score for fold in folds for score in fold.scores}
     return Study(name, folder.path, UNFINISHED if status == COMPLETED else status, True, folds, list(pooled.values()))
@@ -150,14 +162,23 @@ def _crossval(name: str, folder: RunDir, summary: dict[str, Any], folds: list[Ru
 def _read_run(folder: RunDir) -> Run:
     summary = folder.read_summary() or {}
     has_config = folder.config.exists()
+    # A run that is being extended still has the table of its earlier end.
+    scores = _read_scores(folder) if summary.get("status") == COMPLETED else []
+    cases = frozenset(score.case for score in scores)
+    leaked = cases & leaks_in_scores(folder) if cases and not summary.get(SEEN) else frozenset()
+    if leaked and leaked == cases:
+        summary, leaked = summary | {SEEN: len(cases)}, frozenset()
+    elif leaked:
+        scores = [score for score in scores if score.case not in leaked]
+        summary = summary | summarize(scores)
     return Run(
         folder,
         summary,
         read_yaml(folder.config) if has_config else {},
         read_text(folder.config) if has_config else "",
         read_curves(folder.history),
-        # A run that is being extended still has the table of its earlier end.
-        _read_scores(folder) if summary.get("status") == COMPLETED else [],
+        scores,
+        leaked,
     )
 
 

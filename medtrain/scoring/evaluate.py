@@ -191,7 +191,7 @@ def _score_pair(pair: Pair, job: _Job, threads: int, has_failed: threading.Event
     if findings.refusals:
         has_failed.set()
     if has_failed.is_set() or not labels.structures:
-        return _Result([], all_values, Predicted(case, maker.runs, scan), findings)
+        return _Result([], all_values, Predicted(case, maker, scan), findings)
     reference, prediction = volumes
     scores = score_case(
         case.name,
@@ -207,7 +207,7 @@ def _score_pair(pair: Pair, job: _Job, threads: int, has_failed: threading.Event
         threads=threads,
     )
     label = label_digest(reference.voxels) if maker.runs else ""
-    return _Result(scores, all_values, Predicted(case, maker.runs, scan, label), findings)
+    return _Result(scores, all_values, Predicted(case, maker, scan, label), findings)
 
 
 def _checked_values(volume: Volume, declared: LabelSet | None, job: _Job, findings: Findings) -> list[int]:

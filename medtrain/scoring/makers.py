@@ -10,7 +10,7 @@ from medtrain.config.schema import DataConfig
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.sources import file_digest
 from medtrain.datasets.splits.history import trained_on
-from medtrain.datasets.splits.trained_on import Fingerprint, find_overlap, fingerprint
+from medtrain.datasets.splits.trained_on import Fingerprint, TrainingSet, find_overlap, fingerprint
 from medtrain.errors import UserError
 from medtrain.findings import Code, Findings, accepted_codes
 from medtrain.imaging.formats.provenance import ModelRecord, read_provenance
@@ -26,14 +26,16 @@ class Maker:
     runs: tuple[RunDir, ...]
     """Several for an ensemble, and none if they are unknown."""
     labels: LabelSet | None
+    scans: tuple[str, ...] = ()
+    """The hashes of its training scans that `predict` has left beside its masks."""
 
 
 @dataclass(frozen=True)
 class Predicted:
-    """A case, the runs that predicted it, and the digests of its scan and its label where these are known."""
+    """A case, what predicted it, and the digests of its scan and its label where these are known."""
 
     case: Case
-    runs: tuple[RunDir, ...]
+    maker: Maker
     scan: str = ""
     label: str = ""
 
@@ -47,7 +49,7 @@ def maker_of(prediction: Path, named: Maker) -> tuple[Maker, str]:
     if record is None:
         return named, provenance.origin.scan
     runs = tuple(RunDir(path) for path in record.runs if path.is_dir())
-    return Maker(runs or named.runs, record.labels), provenance.origin.scan
+    return Maker(runs or named.runs, record.labels, record.training_scans), provenance.origin.scan
 
 
 def without_training_cases(
@@ -55,13 +57,15 @@ def without_training_cases(
 ) -> tuple[list[Score], dict[str, Any]]:
     """The scores that are a test, and what the summary says of the others."""
     cases, seen, left_out = {each.case.name: each.case for each in predicted}, set[str](), Findings()
-    for runs in filter(None, dict.fromkeys(each.runs for each in predicted)):
+    for runs, scans in dict.fromkeys((each.maker.runs, each.maker.scans) for each in predicted):
         sets = [training_set for run in runs for training_set in trained_on(run)]
+        if scans:
+            sets.append(TrainingSet.of([{"scan": scan} for scan in scans]))
         by_files = any(not training_set.hashes["scan"] for training_set in sets)
         fingerprints = {each.case.name: _fingerprint(each, by_files) for each in predicted}
         overlap = find_overlap(sets, cases, fingerprints, config.accept)
-        own = [each.case.name for each in predicted if each.runs == runs]
-        overlap.report(own, some(run.path for run in runs), left_out)
+        own = [each.case.name for each in predicted if (each.maker.runs, each.maker.scans) == (runs, scans)]
+        overlap.report(own, some(run.path for run in runs) or "the model", left_out)
         seen |= overlap.cases.intersection(own)
     if seen and Code.LEAKED_CASE in accepted_codes(config.accept):
         return scores, {SEEN: len(seen)}

@@ -15,7 +15,7 @@ from medtrain.config.layers import group_option
 from medtrain.config.schema import Component, Config, DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.datasets.dataset import Dataset, Split
-from medtrain.datasets.splits.history import TRAINING_CASE, History, read_history
+from medtrain.datasets.splits.history import TRAINING_CASE, VALIDATION_CASE, History, read_history
 from medtrain.datasets.splits.split_file import write_splits
 from medtrain.datasets.splits.trained_on import TrainingSet, fingerprints_of, write_training_sets
 from medtrain.datasets.synthetic import dataset_folder, ensure_dataset
@@ -185,7 +185,7 @@ def shared_settings(config: Config) -> dict[str, Any]:
 def data_fingerprint(dataset: Dataset, split: Split) -> dict[str, Any]:
     """By content, so that a dataset may move but not change."""
     fingerprint = {"labels": repr(dataset.labels.to_json())}
-    for side, names in ((TRAINING_CASE, split.train), ("validation case ", sorted(split.val + split.left_out))):
+    for side, names in ((TRAINING_CASE, split.train), (VALIDATION_CASE, sorted(split.val + split.left_out))):
         for name in names:
             fingerprint[side + name] = dataset.stats[name].digest[:16]
     return fingerprint

@@ -5,11 +5,11 @@ import tracemalloc
 import nibabel as nib
 import numpy as np
 import pytest
-from nifti_files import AFFINE, ORIENTATIONS, SHAPE, mask, patch_header, rotated, save, save_turned, scan
+from nifti_files import AFFINE, ORIENTATIONS, SHAPE, mask, patch_header, rotated, save, save_turned, scan, write_volume
 
 from medtrain.errors import UserError
 from medtrain.imaging.filenames import case_name, list_volumes
-from medtrain.imaging.volumes import ReadOptions, read_image, read_label, write_volume
+from medtrain.imaging.volumes import ReadOptions, read_image, read_label
 
 OPTIONS = ReadOptions()
 

@@ -5,11 +5,12 @@ import json
 import nibabel as nib
 import numpy as np
 import pytest
+from nifti_files import write_volume
 
 from medtrain.config.schema import DataConfig
 from medtrain.datasets.check import check_dataset
 from medtrain.errors import UserError
-from medtrain.imaging.volumes import ReadOptions, read_image, write_volume
+from medtrain.imaging.volumes import ReadOptions, read_image
 
 REFUSED = {
     "nibabel/analyze.hdr": "analyze.img is missing",

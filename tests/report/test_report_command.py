@@ -2,12 +2,14 @@ import html
 import json
 import re
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from report_runs import CASES, report
 
-from medtrain import cli
+from medtrain import cli, evaluate
 from medtrain.files import write_text
 from medtrain.report.overlays import make_gallery
 from medtrain.report.studies import read_studies
@@ -145,3 +147,25 @@ def test_mistakes_get_a_message(run, monkeypatch, capsys, arguments, message):
     monkeypatch.setattr("medtrain.console._reports_errors", None)
     assert cli.run(["report", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_stored_run_is_shown_without_the_cases_that_leaked(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-2/run", tmp_path / "run")
+    [sound] = read_studies([run])
+    assert [case.name for case in sound.cases] == ["organs_005"] and not sound.has_seen_its_cases
+
+    shutil.rmtree(run / "checkpoints")
+    leaked = [replace(score, case="p1_visit2", dice=1.0) for score in sound.scores]
+    write_text(run / "cases.csv", cases_text(sound.scores + leaked))
+    (run / "split.json").write_text('[{"train": ["p1_visit1"], "val": ["p1_visit2", "organs_005"]}]')
+    assert read_studies([run])[0].dice == pytest.approx(sound.dice)
+    assert re.search("(?s)leaked_case.*p1_visit2", report(tmp_path / "report.html", run, "--no-images"))
+
+    write_text(run / "cases.csv", cases_text(leaked))
+    assert read_studies([run])[0].has_seen_its_cases
+
+
+def test_an_evaluation_of_training_cases_is_no_test(tmp_path):
+    stored = Path(__file__).parents[1] / "stored/format-2"
+    evaluate(stored / "masks", stored / "data/labelsTr", tmp_path, names=stored / "run", accept=["leaked_case"])
+    assert read_studies([tmp_path])[0].has_seen_its_cases

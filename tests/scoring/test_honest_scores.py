@@ -59,6 +59,8 @@ def test_what_trained_a_model_or_its_source_is_not_scored_under_any_name(train, 
         assert (scored["cases"], scored["cases_leaked"]) == (len(unseen), sorted(set(names) - set(unseen)))
     scored = medtrain.evaluate("masks", more / "labels", accept=["leaked_case"])
     assert (scored["cases"], scored["cases_also_trained_on"]) == (8, 8 - len(unseen))
+    shutil.rmtree(new)
+    assert medtrain.evaluate("masks", more / "labels")["cases"] == len(unseen)
 
 
 def test_a_stored_run_is_scored_on_what_it_held_out(tmp_path):

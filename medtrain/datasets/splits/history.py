@@ -1,5 +1,6 @@
 """What run folders say of earlier training: the split that a run has begun on, and what its first weights know."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,14 +9,20 @@ from typing import Any
 from medtrain.config.layers import read_yaml
 from medtrain.datasets.dataset import Case, Split
 from medtrain.datasets.splits.split_file import read_splits
-from medtrain.datasets.splits.trained_on import TrainingSet, fingerprint, read_training_sets
-from medtrain.datasets.subjects import with_inferred_subjects
+from medtrain.datasets.splits.trained_on import (
+    TrainingSet,
+    find_overlap,
+    fingerprint,
+    read_training_sets,
+    with_their_groups,
+)
+from medtrain.datasets.subjects import linked, subject_keys, with_inferred_subjects, with_subjects
 from medtrain.errors import UserError
 from medtrain.findings import Findings
 from medtrain.runs.folder import RunDir
 
-TRAINING_CASE = "training case "
-"""Followed by its name, a key under `data` in a checkpoint."""
+TRAINING_CASE, VALIDATION_CASE = "training case ", "validation case "
+"""Followed by its name, each is a key under `data` in a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,7 @@ def trained_on(run: RunDir, _descendants: tuple[Path, ...] = ()) -> tuple[Traini
         return read_training_sets(run.trained_on)
     # Without that file, the names are in the split, and a checkpoint also has the digests of their files.
     data, trainer = _stored_sections(run, "data", "trainer")
-    digests = _digests_in_checkpoint(run)
-    if not digests and (splits := _splits_of(run)):
-        fold = data.get("fold")
-        digests = dict.fromkeys(splits[fold if isinstance(fold, int) and 0 <= fold < len(splits) else 0].train, "")
+    digests, _ = _cases_of(run, data)
     if not digests:
         return ()
     cases = with_inferred_subjects({name: Case(name, ()) for name in digests}, Findings())
@@ -61,6 +65,33 @@ def trained_on(run: RunDir, _descendants: tuple[Path, ...] = ()) -> tuple[Traini
     if source is None or source.path in _descendants:
         return (own,)
     return (*trained_on(source, (*_descendants, source.path)), own)
+
+
+def training_scans(folders: Iterable[Path]) -> tuple[str, ...]:
+    """The hashes of the scans that trained these runs or their sources, as far as the runs have stored them."""
+    scans = set[str]()
+    for folder in folders:
+        with suppress(UserError):
+            scans.update(*(each.hashes["scan"] for each in read_training_sets(RunDir(folder).trained_on)))
+    return tuple(sorted(scans))
+
+
+def leaks_in_scores(run: RunDir) -> set[str]:
+    """The validation cases that a run has scored though it knew them. One that has `trained_on.json` scored none."""
+    if run.trained_on.exists():
+        return set()
+    data, trainer = _stored_sections(run, "data", "trainer")
+    train, val = _cases_of(run, data)
+    digests = train | val
+    cases = {name: Case(name, ()) for name in digests}
+    if isinstance(data.get("subjects"), str):
+        with suppress(UserError):
+            cases = with_subjects(cases, Path(data["subjects"]), Findings())
+    cases = with_inferred_subjects(cases, Findings())
+    sources = trained_on(run)[:-1] if trainer.get("init_from") else ()
+    fingerprints = {name: fingerprint(case, files=digests[name]) for name, case in cases.items()}
+    inherited = find_overlap(sources, cases, fingerprints, accept=None).cases
+    return (with_their_groups(train, linked(cases, subject_keys(cases), digests)) | inherited) & val.keys()
 
 
 def _splits_of(run: RunDir) -> tuple[Split, ...]:
@@ -76,11 +107,20 @@ def _stored_sections(run: RunDir, *names: str) -> list[dict[str, Any]]:
     return [stored[name] if isinstance(stored.get(name), dict) else {} for name in names]
 
 
-def _digests_in_checkpoint(run: RunDir) -> dict[str, str]:
+def _cases_of(run: RunDir, data: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """Its training and its validation cases, with the digests of their files if a checkpoint is left."""
     for path in reversed(run.saved_checkpoints()):
         from medtrain.runs.weights import read_checkpoint  # Importing torch is slow, and `evaluate` needs no other.
 
         with suppress(UserError, KeyError):
-            data = read_checkpoint(path)["data"]
-            return {key.removeprefix(TRAINING_CASE): data[key] for key in data if key.startswith(TRAINING_CASE)}
-    return {}
+            stored = read_checkpoint(path)["data"]
+            train, val = (
+                {key.removeprefix(side): stored[key] for key in stored if key.startswith(side)}
+                for side in (TRAINING_CASE, VALIDATION_CASE)
+            )
+            return train, val
+    if not (splits := _splits_of(run)):
+        return {}, {}
+    fold = data.get("fold")
+    split = splits[fold if isinstance(fold, int) and 0 <= fold < len(splits) else 0]
+    return dict.fromkeys(split.train, ""), dict.fromkeys(split.val, "")

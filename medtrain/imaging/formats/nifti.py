@@ -7,7 +7,7 @@ classes are used.
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import nibabel as nib
 import numpy as np
@@ -64,18 +64,18 @@ class Nifti(VolumeFormat, ResultFormat):
         Nifti.write(stream, mask, grid)
 
     @staticmethod
-    def write(stream: IO[bytes], voxels: np.ndarray, grid: Grid) -> None:
+    def write(stream: IO[bytes], voxels: np.ndarray, grid: Grid, description: str = "") -> None:
         """A mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order, compressed and laid out like the grid's source."""
-        header = _header_for(voxels, grid)
+        header = header_for(voxels, grid)
+        header["descrip"] = description
         with packing(stream) as packed:
             packed.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
-            for channel in voxels if voxels.ndim == 4 else [voxels]:
-                write_array(packed, grid.to_stored(channel), header.get_data_dtype())
+            write_voxels(packed, header, voxels, grid)
 
     @staticmethod
     def image(voxels: np.ndarray, grid: Grid) -> nib.Nifti1Image:
         """What nibabel would load from the file that `write` makes."""
-        header = _header_for(voxels, grid)
+        header = header_for(voxels, grid)
         stored = grid.to_stored(np.moveaxis(voxels, 0, -1) if voxels.ndim == 4 else voxels)
         kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
         return kind(np.ascontiguousarray(stored).reshape(header.get_data_shape()), header.get_best_affine(), header)
@@ -169,7 +169,12 @@ def _placement(matrix: np.ndarray) -> str:
     return f"{''.join(nib.aff2axcodes(matrix))}, voxels of {spacing}, origin at {origin}"
 
 
-def _header_for(voxels: np.ndarray, grid: Grid) -> nib.Nifti1Header:
+def write_voxels(stream: Any, header: nib.Nifti1Header, voxels: np.ndarray, grid: Grid) -> None:
+    for channel in voxels if voxels.ndim == 4 else [voxels]:
+        write_array(stream, grid.to_stored(channel), header.get_data_dtype())
+
+
+def header_for(voxels: np.ndarray, grid: Grid) -> nib.Nifti1Header:
     """The source's geometry and nothing else of its header, whose text and extensions can name the patient."""
     source = grid.stored.native if isinstance(grid.stored.native, nib.Nifti1Header) else _header_of(grid)
     header = type(source)(endianness="<")

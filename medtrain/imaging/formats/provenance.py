@@ -21,9 +21,9 @@ from medtrain import heartbeat
 from medtrain.errors import UserError
 from medtrain.files import read_json, write_json
 from medtrain.imaging.formats.base import Codes
-from medtrain.imaging.formats.nifti import Nifti, _header_for
+from medtrain.imaging.formats.nifti import Nifti, header_for, write_voxels
 from medtrain.imaging.formats.registry import result_format
-from medtrain.imaging.formats.streams import opened, packing, unpacked, write_array
+from medtrain.imaging.formats.streams import opened, unpacked
 from medtrain.imaging.grid import Grid
 from medtrain.imaging.labels import LabelSet
 
@@ -66,15 +66,19 @@ class ModelRecord:
     runs: tuple[Path, ...]
     """Each fold of an ensemble. A bundle has none."""
     labels: LabelSet
+    training_scans: tuple[str, ...] = ()
+    """Hashes of their voxels, for when the results have been copied to where the runs are not."""
 
     def save(self, folder: Path, model: str) -> None:
-        write_json(_record_path(folder, model), {"runs": list(map(str, self.runs)), "labels": self.labels.to_json()})
+        stored = {"runs": list(map(str, self.runs)), "labels": self.labels.to_json(), "scans": self.training_scans}
+        write_json(_record_path(folder, model), stored)
 
     @classmethod
     def load(cls, folder: Path, model: str) -> "ModelRecord | None":
         with suppress(UserError, LookupError, TypeError, ValueError, AttributeError):
             stored = read_json(_record_path(folder, model))
-            return cls(tuple(map(Path, stored["runs"])), LabelSet.from_json(stored["labels"]))
+            labels = LabelSet.from_json(stored["labels"])
+            return cls(tuple(map(Path, stored["runs"])), labels, tuple(map(str, stored["scans"])))
         return None
 
 
@@ -128,17 +132,13 @@ def write_result(
 
 def write_nifti(stream: IO[bytes], voxels: np.ndarray, grid: Grid, origin: Origin) -> None:
     """For a mask (X×Y×Z) or probabilities (C×X×Y×Z) in RAS order."""
-    header = _header_for(voxels, grid)
-    header["descrip"] = origin.stamp(_checksum_to_be(header, voxels, grid))
-    with packing(stream) as packed:
-        packed.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
-        _write_voxels(packed, header, voxels, grid)
+    Nifti.write(stream, voxels, grid, _nifti_stamp(voxels, grid, origin))
 
 
 def stamped_image(voxels: np.ndarray, grid: Grid, origin: Origin) -> nib.Nifti1Image:
     """What nibabel would load from the file that `write_nifti` makes."""
     image = Nifti.image(voxels, grid)
-    image.header["descrip"] = origin.stamp(_checksum_to_be(_header_for(voxels, grid), voxels, grid))
+    image.header["descrip"] = _nifti_stamp(voxels, grid, origin)
     return image
 
 
@@ -152,15 +152,11 @@ class _Checksum:
         self.value = zlib.crc32(content, self.value)
 
 
-def _checksum_to_be(header: nib.Nifti1Header, voxels: np.ndarray, grid: Grid) -> int:
+def _nifti_stamp(voxels: np.ndarray, grid: Grid, origin: Origin) -> str:
+    header = header_for(voxels, grid)
     checksum = _Checksum(header)
-    _write_voxels(checksum, header, voxels, grid)
-    return checksum.value
-
-
-def _write_voxels(stream: Any, header: nib.Nifti1Header, voxels: np.ndarray, grid: Grid) -> None:
-    for channel in voxels if voxels.ndim == 4 else [voxels]:
-        write_array(stream, grid.to_stored(channel), header.get_data_dtype())
+    write_voxels(checksum, header, voxels, grid)
+    return origin.stamp(checksum.value)
 
 
 def _nifti_checksum(stream: io.BufferedIOBase, header: nib.Nifti1Header) -> int:
