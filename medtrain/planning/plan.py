@@ -105,10 +105,6 @@ class Plan:
     norm: str = "instance"
     batch_dice: bool = False
     logarithmic_dice: bool = False
-    loss_in_slabs: bool = False
-    """Whether the default loss takes large logits a slab at a time, which changes its last bits."""
-    heads_at_own_size: bool = False
-    """Whether the loss of DynUNet's deep heads is taken without enlarging them to the patch."""
 
     foreground_jitter: float = 0.0
     """How far a patch's centre may lie from its labelled voxel, as a share of the patch's edge."""

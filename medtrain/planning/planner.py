@@ -121,8 +121,6 @@ def _plan_from_scratch(
         slice_axis=resolution.slice_axis,
         antialias=True,
         strict_components=True,
-        loss_in_slabs=True,
-        heads_at_own_size=True,
         normalization=plan_intensities(data, dataset.channel_names, cases, may_compress=planned_unet),
         patch_size=patch,
         batch_size=batch,

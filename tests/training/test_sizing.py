@@ -141,19 +141,14 @@ def test_a_run_keeps_the_batch_of_the_ranks_that_it_started_on(jobs, train):
     assert Plan.load(train(*settings, "trainer.max_steps=2") / "plan.json").batch_size == 3
 
 
-def test_only_a_new_plan_leaves_dynunets_heads_small():
-    def output(plan, *overrides):
-        config = with_plan(config_with("model=dynunet", *overrides), plan)
-        network = assemble_network(config.model, plan, "cpu", None)
-        learner = learner_around(network, [], config, plan, None)
-        return learner.criterion.loss.in_slabs, learner.network(torch.zeros(1, 1, 8, 8, 8))
+def test_dynunets_heads_stay_small_unless_another_objective_may_count_on_their_stack():
+    def output(*overrides):
+        config = with_plan(config_with("model=dynunet", *overrides), small_plan())
+        network = assemble_network(config.model, small_plan(), "cpu", None)
+        return learner_around(network, [], config, small_plan(), None).network(torch.zeros(1, 1, 8, 8, 8))
 
-    new = small_plan(heads_at_own_size=True, loss_in_slabs=True)
-    stored = {key: value for key, value in new.to_json().items() if key not in ("heads_at_own_size", "loss_in_slabs")}
-    assert (output(new)[0], [head.shape[2] for head in output(new)[1]]) == (True, [8, 4])
-    in_slabs, stacked = output(Plan.from_json(stored))
-    assert (in_slabs, stacked.shape) == (False, (1, 2, 3, 8, 8, 8))
-    assert output(new, *component("objective", "RunsOut"))[1].shape == stacked.shape
+    assert [head.shape[2] for head in output()] == [8, 4]
+    assert output(*component("objective", "RunsOut")).shape == (1, 2, 3, 8, 8, 8)
 
 
 @pytest.mark.parametrize(
@@ -162,15 +157,15 @@ def test_only_a_new_plan_leaves_dynunets_heads_small():
     ids=["by voxel", "by channel", "sigmoid"],
 )
 def test_the_loss_in_slabs_is_the_same_loss_in_less_memory(monkeypatch, options):
-    monkeypatch.setattr(dice_cross_entropy, "_SLAB_VALUES", 2**12)
     torch.manual_seed(0)
     activation = options.get("activation", "softmax")
     logits = torch.randn(2, 9, 4, 43, 8).bfloat16().requires_grad_()
     target = torch.randint(9, (2, 1, 4, 43, 8)) if activation == "softmax" else torch.randint(2, logits.shape)
     target[:, :, 0] = IGNORED
     target, results = target.float(), []
-    for in_slabs in (True, False):
-        criterion = Criterion(medtrain.DiceCrossEntropy(**options, in_slabs=in_slabs), activation, True, False)
+    for slab in (2**12, logits.numel()):
+        monkeypatch.setattr(dice_cross_entropy, "_SLAB_VALUES", slab)
+        criterion = Criterion(medtrain.DiceCrossEntropy(**options), activation, True, False)
         with Footprint([logits, target]) as footprint:
             before, loss = footprint.live, criterion(logits, target)
             results.append((loss, *torch.autograd.grad(loss, logits), footprint.peak - before))

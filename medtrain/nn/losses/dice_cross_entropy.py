@@ -36,8 +36,8 @@ class DiceCrossEntropy(nn.Module):
     `class_weights` has a number per output, or per name for those that are not 1. It multiplies each voxel's
     cross-entropy, and makes Dice a weighted mean over the labels. medtrain passes the `output_names`.
 
-    With `in_slabs`, large logits are taken a slab at a time, and each slab again in the backward pass. No float32 array
-    of their size is then kept. medtrain passes the plan's choice.
+    Large logits are taken a slab at a time, and each slab again in the backward pass. No float32 array of their size is
+    then kept.
     """
 
     def __init__(
@@ -50,14 +50,13 @@ class DiceCrossEntropy(nn.Module):
         logarithmic: bool = False,
         class_weights: Sequence[float] | Mapping[str, float] | None = None,
         output_names: Sequence[str] = (),
-        in_slabs: bool = False,
     ) -> None:
         super().__init__()
         if activation not in ("softmax", "sigmoid"):
             raise ValueError(f"activation must be softmax or sigmoid, but is {activation!r}")
         self.activation, self.pools_batch, self.smooth = activation, batch, smooth
         self.dice_weight, self.cross_entropy_weight = dice_weight, cross_entropy_weight
-        self.logarithmic, self.in_slabs = logarithmic, in_slabs
+        self.logarithmic = logarithmic
         self.voxel_mean = VoxelMean()
         self.class_weights: torch.Tensor | None
         weights = None if class_weights is None else _in_output_order(class_weights, output_names)
@@ -67,7 +66,7 @@ class DiceCrossEntropy(nn.Module):
         if self.activation == "softmax" and target.shape[1] != 1:
             raise ValueError(f"the target must hold class indices, but has {target.shape[1]} channels")
         weights = self.class_weights
-        is_large = self.in_slabs and logits.numel() > _SLAB_VALUES
+        is_large = logits.numel() > _SLAB_VALUES
         cross_entropy, sums = (self._sums_in_slabs if is_large else self._sums)(logits, target)
         overlap, sizes, labelled = sum_over_ranks(sums.sum(1, keepdim=True)) if self.pools_batch else sums
         dice = (2 * overlap + self.smooth) / (sizes + self.smooth)

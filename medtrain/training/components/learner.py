@@ -34,8 +34,7 @@ def fresh_network(config: Config, plan: Plan, world: World) -> tuple[nn.Module, 
 
 
 def build_criterion(config: Config, plan: Plan) -> Criterion:
-    from_plan = {"output_names": plan.output_names, "in_slabs": plan.loss_in_slabs}
-    offered = from_plan if is_kind_of("loss", config.loss, DiceCrossEntropy) else {}
+    offered = {"output_names": plan.output_names} if is_kind_of("loss", config.loss, DiceCrossEntropy) else {}
     loss = instantiate("loss", config.loss, offered=offered)
     if not callable(loss):
         raise UserError(f"loss._target_ gave a {type(loss).__name__}, which cannot be called with (logits, target).")
@@ -51,7 +50,7 @@ def learner_around(
     criterion, objective = build_criterion(config, plan), instantiate("objective", config.objective)
     # Another objective may count on the stack.
     is_own = type(objective) in (Supervised, Consistency)
-    if plan.heads_at_own_size and is_own and "deep_supr_output" not in config.model:
+    if is_own and "deep_supr_output" not in config.model:
         keep_heads_small(network)
     return Learner(network, criterion, objective, dtype, is_channels_last(network), frozen_layers)
 
