@@ -67,6 +67,12 @@ def without_training_cases(
         own = [each.case.name for each in predicted if (each.maker.runs, each.maker.scans) == (runs, scans)]
         overlap.report(own, some(run.path for run in runs) or "the model", left_out)
         seen |= overlap.cases.intersection(own)
+    if unknown := [each.case.name for each in predicted if each.scan and each.maker == Maker((), None)]:
+        findings.add(
+            Code.LEAK_DOUBT,
+            f"The masks of {some(unknown)} are medtrain's, and nothing here says which cases trained their model.",
+            "Give --names the run, or the scores may count its training cases.",
+        )
     if seen and Code.LEAKED_CASE in accepted_codes(config.accept):
         return scores, {SEEN: len(seen)}
     if seen == cases.keys():

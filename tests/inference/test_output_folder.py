@@ -106,12 +106,32 @@ def test_a_folder_of_labels_gets_nothing(run, scans, tmp_path):
 def test_no_result_lies_where_it_would_be_read_as_a_scan(run, tmp_path):
     scan = write_scan(tmp_path / "in/p1/a_0000.nii.gz")
     write_scan(tmp_path / "imagesTr/z.nii")
+    write_scan(tmp_path / "others/z.nii")
+    (tmp_path / "dataset.json").write_text("{}")
     before = contents(tmp_path)
-    for given, out in [(scan, "in/p1"), (scan, "imagesTr"), (tmp_path / "in/{case}/*.nii.gz", "in/masks")]:
+    folders = [(scan, out) for out in ("in/p1", "imagesTr", "imagesTs", "others")]
+    for given, out in [*folders, (tmp_path / "in/{case}/*.nii.gz", "in/masks")]:
         with pytest.raises(UserError, match="read as scans"):
             predict(run, given, tmp_path / out, overwrite=True)
     assert contents(tmp_path) == before
     assert predict(run, tmp_path / "in/{case}/a_0000.nii.gz", tmp_path / "in/masks")["p1"].exists()
+
+
+def test_results_may_join_other_masks_but_not_a_cross_validation(run, scans, out):
+    write_run(out / "cv/fold-0")
+    with pytest.raises(UserError, match="is a run folder"):
+        predict(run, scans / "a.nii.gz", out / "cv")
+    nib.save(nib.Nifti1Image(np.eye(4, dtype=np.uint8)[..., None].repeat(4, 2), AFFINE), out / "drawn.nii.gz")
+    assert predict(run, scans / "a.nii.gz", out)["a"].exists()
+
+
+def test_a_persons_column_in_an_old_table_outlives_one_of_medtrains_with_its_name(run, scans, out):
+    out.mkdir()
+    (out / "review.csv").write_text("case,warnings,expected_dice,source,doubt\na,,0.9,Ward 3,unsure\n")
+    for _ in range(2):
+        predict(run, scans / "a.nii.gz", out)
+    row = review(out)["a"]
+    assert (row["source (added)"], row["doubt (added)"], row["source"]) == ("Ward 3", "unsure", str(scans / "a.nii.gz"))
 
 
 @pytest.mark.parametrize("kind", ["nifti", "nrrd", "seg", "rtstruct"])

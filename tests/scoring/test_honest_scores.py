@@ -61,6 +61,9 @@ def test_what_trained_a_model_or_its_source_is_not_scored_under_any_name(train, 
     assert (scored["cases"], scored["cases_also_trained_on"]) == (8, 8 - len(unseen))
     shutil.rmtree(new)
     assert medtrain.evaluate("masks", more / "labels")["cases"] == len(unseen)
+    next(Path("masks").glob(".model-*")).unlink()
+    medtrain.evaluate("masks", more / "labels", "scores")
+    assert "leak_doubt" in Path("scores/findings.json").read_text()
 
 
 def test_a_stored_run_is_scored_on_what_it_held_out(tmp_path):

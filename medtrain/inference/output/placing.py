@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
+from medtrain.datasets.channels import mask_channels
 from medtrain.datasets.dataset import Case
 from medtrain.datasets.layouts.manifest import MANIFEST_SUFFIXES
 from medtrain.datasets.layouts.patterns import split_pattern
@@ -19,6 +21,7 @@ from medtrain.inference.output.folder import Outputs, source_of
 from medtrain.inference.output.review import model_of, read_table
 
 _FOLDER_OF_SCANS = re.compile(r"images(tr|ts|val)?", re.IGNORECASE)
+_MOST_LOOKED_AT = 3
 _FIELD = re.compile(r"\{\w+\}")
 
 
@@ -32,7 +35,7 @@ def require_apart_from_scans(
     for target in (target for case in cases for target in outputs.replaced(case)):
         if source := sources.get(_identity(target)):
             raise UserError(f"The result {target} would overwrite the input {source}. {fix}")
-    if (folder / "plan.json").exists() and (folder / "config.yaml").exists():
+    if any((run / "plan.json").exists() and (run / "config.yaml").exists() for run in (folder, folder / "fold-0")):
         raise UserError(f"{folder} is a run folder, whose findings.json is that of its training. {fix}")
 
     of_scans = {*inputs, *(path if path.is_dir() else path.parent for case in cases for path in case.images)}
@@ -44,6 +47,7 @@ def require_apart_from_scans(
     for path_of in [*kinds, *[outputs.probabilities] * outputs.with_probabilities]:
         targets = [path_of(case) for case in cases]
         holds_scans = any(_identity(each) in identities or _holds_scans(each) for each in {t.parent for t in targets})
+        holds_scans = holds_scans or (path_of in kinds and _shows_other_scan(folder, targets))
         if holds_scans or any(_fits(target, *search) for search in searches for target in targets):
             raise UserError(f"Results in {folder} would lie among scans, and would later be read as scans. {fix}")
 
@@ -64,8 +68,23 @@ def _identity(path: Path) -> tuple[int, int] | str:
 
 def _holds_scans(folder: Path) -> bool:
     """Whether `train` would take it for a dataset's folder of scans."""
-    is_named_so = _FOLDER_OF_SCANS.fullmatch(folder.name) and folder.is_dir()
-    return bool(is_named_so) and not all(map(read_provenance, list_volumes(folder)))
+    if not _FOLDER_OF_SCANS.fullmatch(folder.name):
+        return False
+    is_in_dataset = os.path.lexists(folder.parent / "dataset.json")
+    return is_in_dataset or (folder.is_dir() and not all(map(read_provenance, list_volumes(folder))))
+
+
+def _shows_other_scan(folder: Path, targets: Iterable[Path]) -> bool:
+    """Whether the first few volumes that would stay in it have a scan among them, and not only masks."""
+    replaced = set(targets)
+    with suppress(UserError, OSError):  # A folder that is missing or closed fails when it is written to.
+        others = [path for path in list_volumes(folder) if path not in replaced and not is_dicom(path)]
+        for path in filterfalse(read_provenance, others[:_MOST_LOOKED_AT]):
+            with suppress(UserError):
+                voxels = read_image([path], ReadOptions()).voxels
+                if voxels.min() < voxels.max() and not mask_channels(voxels):
+                    return True
+    return False
 
 
 def _fits(target: Path, root: Path, pattern: str) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from medtrain.files import folder_locked, write_text, writing_out
 from medtrain.findings import Code, Finding, read_findings, write_findings
 from medtrain.findings.views import from_json, to_json
-from medtrain.imaging.formats.provenance import ModelRecord
+from medtrain.imaging.formats.provenance import DIGITS, ModelRecord
 from medtrain.inference.calibration import doubt_of
 from medtrain.tables import CaseTable, Cells, case_key
 from medtrain.text import TEXT_MARK, as_cell
@@ -26,6 +26,7 @@ FIRST_COLUMNS = ["case", "warnings", "expected_dice"]
 LAST_COLUMNS = ["removed_ml", "doubt", "source", "model"]
 VOLUME_SUFFIX = "_ml"
 _NOTE_SUFFIX = ".review"
+_HASH = re.compile(rf"[0-9a-f]{{{DIGITS}}}")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+(e[-+]\d+)?", re.IGNORECASE)
 
 
@@ -71,7 +72,13 @@ def note_path(folder: Path, case: str) -> Path:
 
 
 def read_table(folder: Path) -> CaseTable:
-    return CaseTable.open(folder / "review.csv", FIRST_COLUMNS)
+    table = CaseTable.open(folder / "review.csv", FIRST_COLUMNS)
+    if "removed_ml" in table.columns or any(_HASH.fullmatch(model_of(row)) for row in table.rows):
+        return table
+    # An earlier release wrote none of the last columns, so one of such a name is a person's.
+    titles = {column: f"{column} (added)" if column in LAST_COLUMNS else column for column in table.columns}
+    rows = [{titles[column]: cell for column, cell in row.items()} for row in table.rows]
+    return CaseTable(table.path, list(titles.values()), rows)
 
 
 def model_of(row: Cells) -> str:
