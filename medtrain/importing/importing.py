@@ -22,6 +22,7 @@ from medtrain.importing.plans import configuration_of, pipeline_of, plan_of
 from medtrain.importing.results_folder import Checkpoint, ResultsFolder, kept_value_sets, open_results, read_checkpoint
 from medtrain.inference.trained import IMPORTED_FOLDS
 from medtrain.nn.network import arguments_from_plan
+from medtrain.planning.parts import named_as_disease
 from medtrain.planning.plan import Plan
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import write_tensors
@@ -83,10 +84,12 @@ def _described(
     try:
         configuration = configuration_of(plans, checkpoint.configuration)
         pipeline = pipeline_of(plans, configuration, orientation, trained_on)
-        if record := results.postprocessing():
-            pipeline = replace(pipeline, keeps_largest=kept_value_sets(record))
         model = model_of(configuration, checkpoint, pipeline.axes)
         plan = plan_of(plans, configuration, dataset, model, pipeline, checkpoint.mirror_axes)
+        if record := results.postprocessing():
+            # nnU-Net keeps only the largest lesion if the validation cases had one each. The next patient may not.
+            organs = tuple(filter(named_as_disease(plan.labels).isdisjoint, kept_value_sets(record)))
+            plan = replace(plan, nnunet=replace(pipeline, keeps_largest=organs))
         plan.require_usable()
     except Unsupported as reason:
         raise UserError(f"The model in {results.path} cannot be imported, because it {reason}.") from None

@@ -60,7 +60,7 @@ def anatomy(labels: LabelSet, cases: Sequence[CaseStats]) -> list[int]:
 
     A label's place is judged in the scan, or else beside a label that passes there.
     """
-    diseased = {value for name, values in labels.structures.items() if _DISEASE.search(name) for value in values}
+    diseased = named_as_disease(labels)
     regular = [value for value in labels.values[1:] if value not in diseased and _is_regular(value, cases)]
     fixed = [value for value in regular if _is_fixed_in_scan(value, _having(cases, value))]
     return [
@@ -68,6 +68,10 @@ def anatomy(labels: LabelSet, cases: Sequence[CaseStats]) -> list[int]:
         for value in regular
         if value in fixed or any(_is_fixed_beside(value, organ, _having(cases, value, organ)) for organ in fixed)
     ]
+
+
+def named_as_disease(labels: LabelSet) -> set[int]:
+    return {value for name, values in labels.structures.items() if _DISEASE.search(name) for value in values}
 
 
 def _having(cases: Sequence[CaseStats], *values: int) -> list[CaseStats]:

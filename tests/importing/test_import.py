@@ -117,6 +117,12 @@ def test_the_recorded_postprocessing_is_applied_from_its_json(scans, tmp_path):
     assert tidy.removed_ml > raw.removed_ml == 0
     np.testing.assert_array_equal(tidy.mask.dataobj, expected)
 
+    dataset = json.loads((folder / "dataset.json").read_text())
+    dataset["labels"] = {"tumour" if value == 2 else name: value for name, value in dataset["labels"].items()}
+    (folder / "dataset.json").write_text(json.dumps(dataset))
+    import_nnunet(folder, tmp_path / "lesions", orientation="RAS")
+    assert json.loads((tmp_path / "lesions" / "plan.json").read_text())["nnunet"]["keeps_largest"] == [[1]]
+
 
 def test_spacing_is_float32_only_in_nifti_and_channels_of_one_name_go_by_order(scans, tmp_path):
     folder = Folder(tmp_path / "theirs")
