@@ -5,7 +5,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import Dataset, FileMetaDataset, dcmread, uid
 
 from medtrain.imaging.labels import LabelSet
 from medtrain.imaging.volumes import ReadOptions, read_grid, write_mask
@@ -54,6 +54,10 @@ def write_patient(folder: Path, number: int, size: int, seed: int) -> None:
     labels = LabelSet(structures, tuple(values[0] for values in structures.values()))
     grid = read_grid(folder / "CT", ReadOptions())
     write_mask(folder / "RS.dcm", grid.to_ras(label), grid, labels, "rtstruct")
+    # medtrain writes a machine's unapproved result, which it would refuse to learn from.
+    contours = dcmread(folder / "RS.dcm")
+    contours.ApprovalStatus = "APPROVED"
+    contours.save_as(folder / "RS.dcm")
 
 
 if __name__ == "__main__":

@@ -177,7 +177,9 @@ def test_a_stock_handler_that_fails_later_is_named(tmp_path, handler, message):
 
 def test_a_label_that_is_spoiled_after_the_trial_ends_the_run(tmp_path):
     with pytest.raises(medtrain.UserError, match=r"In step 5, `transforms` leaves fractional"):
-        with_yaml(tmp_path, "transforms: {_target_: own_parts.BlursLate}", "trainer.max_steps=6")
+        # With every axis free to mirror, the trial has no need of many calls.
+        mirrors = "data.mirror_axes=[left-right,posterior-anterior,inferior-superior]"
+        with_yaml(tmp_path, "transforms: {_target_: own_parts.BlursLate}", "trainer.max_steps=6", mirrors)
 
 
 @pytest.mark.parametrize(("frozen", "updates"), [("both", 0), ("weights", 0), ("norm", 0), ("left in eval", 1)])
