@@ -13,6 +13,8 @@ import torch
 from jobs import component, free_port, history, summary, wait_until, weights
 
 LAUNCHERS = ["spawn", "torchrun"]
+FORKING_LAUNCHERS = ["spawn", "forking torchrun"]
+"""Their ranks need not import torch again."""
 PHASES = ["training", "validation", "saving"]
 EVERY_PHASE = ["validation.every_steps=4", "checkpoint.every_steps=4", "trainer.max_steps=40"]
 
@@ -61,7 +63,7 @@ def test_a_killed_rank_is_named(jobs, launcher, victim):
         assert re.match(f"medtrain: rank {victim} .*SIGKILL", assert_failed(job, within=30))
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", FORKING_LAUNCHERS)
 def test_a_dead_loader_worker_is_named(jobs, launcher):
     for job in in_each_phase(jobs, ["kill_worker"] * 3, "data.workers=1", launcher=launcher):
         message = assert_failed(job, within=30)
@@ -69,7 +71,7 @@ def test_a_dead_loader_worker_is_named(jobs, launcher):
         assert "DataLoader worker" in message
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", FORKING_LAUNCHERS)
 def test_a_stray_collective_is_named_with_its_line(jobs, launcher):
     source = Path(plugins.__file__).read_text().splitlines()
     actions = {"all_reduce": "all_reduce", "barrier": "barrier", "metric": "all_reduce"}
@@ -81,7 +83,7 @@ def test_a_stray_collective_is_named_with_its_line(jobs, launcher):
         assert re.search(r"rank 1 waits in \w+ at \S+/medtrain/(training|handlers)/\w+\.py:\d+", message)
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", FORKING_LAUNCHERS)
 def test_any_other_stall_ends_with_every_stack(jobs, launcher):
     actions = ["SIGSTOP", "new_group", "blocked_read"]
     started = in_each_phase(jobs, actions, "launch.stall_timeout=10s", launcher=launcher)
@@ -112,7 +114,7 @@ def test_slow_but_healthy_ranks_are_left_alone(jobs):
     assert summary(long_validation.wait().run)["seconds"]["validation"] > 10
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "forking torchrun"])
+@pytest.mark.parametrize("launcher", FORKING_LAUNCHERS)
 def test_terminate_on_one_rank_stops_all_at_that_step(jobs, launcher):
     recorder = component("handlers.recorder", "Recorder", folder="${run.dir}")
     job = faulty(jobs, "terminate", *recorder, launcher=launcher, step=5).wait()
