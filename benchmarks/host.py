@@ -16,7 +16,8 @@ from medtrain.handlers.events import RunEvents
 from medtrain.training.step import cuda, replay
 
 WARM_UP_STEPS = 128
-SMALL = ["data.patch_size=[16,16,16]", "trainer.batch_size=22", "trainer.steps_per_epoch=6"]
+# As many cases and patches as ACDC's plan for five minutes has, and fully augmented.
+SMALL = ["data.synthetic={cases:150,size:16}", "data.patch_size=[16,16,16]", "trainer.batch_size=22", "transforms=full"]
 
 
 def leave_out_the_tensor_step():

@@ -60,10 +60,12 @@ class Augment:
         is_warped = np.isin(range(3), self.axes(spacing, slice_axis))
         # A turn about one axis moves the two others.
         may_turn = np.roll(is_warped, 1) & np.roll(is_warped, 2)
-        turns = Rotation.from_euler("xyz", (2 * angles - 1) * self.degrees * strength * may_turn, degrees=True)
+        degrees, turns = (2 * angles - 1) * self.degrees * strength * may_turn, np.tile(np.eye(3), (len(angles), 1, 1))
+        if (is_turned := degrees.any(axis=1)).any():
+            turns[is_turned] = Rotation.from_euler("xyz", degrees[is_turned], degrees=True).as_matrix()
         scales = (self.zoom ** (2 * zoom - 1) * _STRETCH ** (2 * stretches - 1)) ** (strength * is_warped)
         scales *= np.where(flips < self._mirror_chances, -1, 1)
-        matrices = turns.as_matrix() * scales[:, None] * (np.array(spacing) / np.array(spacing)[:, None])
+        matrices = turns * scales[:, None] * (np.array(spacing) / np.array(spacing)[:, None])
         return np.concatenate([matrices, centres[..., None]], axis=2)
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +78,8 @@ class Augment:
         warp = self.warps(random.random((1, NUMBERS_OF_A_WARP)), centre[None], source.spacing, source.slice_axis)
         box = boxes_around(warp, source.size, np.array([source.label.shape]))
         voxels, axes = packed([(source.image, source.label)], box), self.axes(source.spacing, source.slice_axis)
-        image, label = resampled(voxels, torch.from_numpy(box), torch.from_numpy(warp).float(), source.size, axes)
+        warped = () if np.array_equal(np.abs(warp[0, :, :3]), np.eye(3)) else axes
+        image, label = resampled(voxels, torch.from_numpy(box), torch.from_numpy(warp).float(), source.size, warped)
         amounts = amounts_from(random.random((*image.shape[:2], len(CHANGES))), self.strength)
         noise = torch.from_numpy(random.standard_normal(image.shape, dtype=np.float32))
         return {**sample, "image": changed(image, torch.from_numpy(amounts).float(), noise, axes)[0], "label": label[0]}

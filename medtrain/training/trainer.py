@@ -161,7 +161,7 @@ class Trainer(StopsByVote, SupervisedTrainer):  # type: ignore[misc]
 
     def _end_step(self) -> None:
         self._progress.step = self.state.iteration
-        self.fire_event(RunEvents.STEP_ENDED)
+        self._fire_event(RunEvents.STEP_ENDED)  # The public one first searches all events for it.
         self._go_on_or_end()
 
     def _go_on_or_end(self) -> None:
