@@ -44,6 +44,10 @@ def seed_globals(source: np.random.Generator | int, device: torch.device | None 
     seed = source if isinstance(source, int) else int(source.integers(2**32))
     random.seed(seed)
     np.random.seed(seed)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)

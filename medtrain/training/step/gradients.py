@@ -18,7 +18,7 @@ from medtrain.errors import UserError
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.losses.criterion import Criterion
 from medtrain.nn.losses.unknown import MarginalLoss
-from medtrain.patches.seeds import Purpose, keyed_seed, seed_globals
+from medtrain.patches.seeds import Purpose, keyed_seed, seed_globals, seed_torch
 from medtrain.training.step.waiting import Waiting, WaitingOnGpu
 
 
@@ -33,8 +33,8 @@ class Seeder:
     batch_size: int
     device: torch.device
 
-    def for_slot(self, step: int, slot: int) -> None:
-        seed_globals(keyed_seed(self.seed, Purpose.FORWARD, step, slot), self.device)
+    def for_slot(self, step: int, slot: int, only_torch: bool = False) -> None:
+        (seed_torch if only_torch else seed_globals)(keyed_seed(self.seed, Purpose.FORWARD, step, slot), self.device)
 
     def after_backward(self, step: int) -> None:
         self.for_slot(step, self.batch_size)
@@ -169,9 +169,10 @@ class Gradients:
     def batch_size(self) -> int:
         return self.micro_batches[-1].all_slots.stop
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, is_replayed: bool) -> None:
+        """A replay runs no Python that could draw from another generator than torch's."""
         self._step = step
-        self.seeder.for_slot(step, self.micro_batches[0].slots_to_run[0])
+        self.seeder.for_slot(step, self.slots[0], only_torch=is_replayed)
 
     def reseed(self) -> None:
         """After the passes, so that all ranks draw alike again."""

@@ -41,8 +41,7 @@ class Graph:
         self._replay, self._result = cuda.captured(partial(function, self._inputs))
 
     def __call__(self, inputs: Any) -> Any:
-        for ours, given in zip(self._inputs, inputs, strict=True):
-            ours.copy_(given)
+        torch._foreach_copy_(list(self._inputs), list(inputs))
         self._replay()
         heartbeat.beat()
         return self._result
@@ -71,7 +70,7 @@ class Replay:
                 self._settle(step, batch)
         if self.is_replaying and self._options(batch) != self._frozen_options:
             self.give_up("The optimiser's options or the batch's shape have changed")
-        self.tensors.begin(step)
+        self.tensors.begin(step, self.is_replaying)
         if self._fast:
             return self._fast(batch)
         self._eager_steps += 1

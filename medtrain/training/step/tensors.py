@@ -55,12 +55,12 @@ class TensorStep:
     settings: TrainerConfig
     world: World
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, is_replayed: bool = False) -> None:
         """Send the few numbers that change from step to step, and seed the generators."""
         self.stepper.send_rates()
         if self.average:
             self.average.send_share(step)
-        self.gradients.begin(step)
+        self.gradients.begin(step, is_replayed)
 
     def __call__(self, batch: Draws | Patches) -> tuple[Passes, Numbers]:
         buffers = self.buffers_to_restore()
