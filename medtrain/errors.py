@@ -35,6 +35,11 @@ class PredictionWarning(UserWarning):
     """A reason to doubt a mask that a `Predictor` has made."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which often goes on with advice that does not apply here."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `wrong`, and lists them all if they are few."""
     names = sorted(choices)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from medtrain import console
-from medtrain.errors import RunFailed, UserError
+from medtrain.errors import RunFailed, UserError, first_line
 from medtrain.export import recipe
 from medtrain.inference.trained import TrainedRun
 from medtrain.nn.heads import main_head
@@ -89,7 +89,7 @@ def _converted(network: torch.nn.Module, plan: Plan, target: str) -> bytes:
         return bytes(model.SerializeToString())
     except Exception as error:  # Tracing runs the network's own code, which can fail in any way.
         raise UserError(
-            f"{target} cannot be converted to ONNX: {_first_line(error.__cause__ or error)}\n"
+            f"{target} cannot be converted to ONNX: {first_line(error.__cause__ or error)}\n"
             "Its forward pass must not branch on values, and may use only operations that ONNX has."
         ) from None
 
@@ -114,7 +114,7 @@ def _checked_difference(model: bytes, network: torch.nn.Module, plan: Plan, targ
         found = np.concatenate([session.run([OUTPUT], {INPUT: batch.numpy()})[0].ravel() for batch in batches])
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise UserError(
-            f"onnxruntime cannot run {target} on batches of any size, so nothing was written: {_first_line(error)}"
+            f"onnxruntime cannot run {target} on batches of any size, so nothing was written: {first_line(error)}"
         ) from None
     expected = torch.cat([network(batch).flatten() for batch in batches]).numpy()
     difference = float(np.abs(found - expected).max() / (np.abs(expected).max() or 1))
@@ -125,10 +125,6 @@ def _checked_difference(model: bytes, network: torch.nn.Module, plan: Plan, targ
             "network is deterministic in eval mode."
         )
     return difference
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 @contextmanager

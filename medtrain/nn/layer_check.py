@@ -14,6 +14,7 @@ from torch import nn
 
 from medtrain import heartbeat
 from medtrain.config.schema import Config, TrainerConfig
+from medtrain.errors import first_line
 from medtrain.findings import Code, stop, warn
 from medtrain.nn.layout import is_channels_last
 from medtrain.nn.network import build_network, check_fit
@@ -115,7 +116,7 @@ def _fault_of(
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        return f"fails ({str(error).strip().splitlines()[0]})"
+        return f"fails ({first_line(error)})"
     differing = [what for what, wanted in expected.items() if not agrees(results[what], wanted)]
     return f"gives another {differing[0]} than plain torch does" if differing else None
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from medtrain.config.schema import Component, Config
 from medtrain.distributed.world import World
+from medtrain.errors import first_line
 from medtrain.findings import Code, warn
 from medtrain.nn.layer_check import agrees, sound_layer_settings
 from medtrain.nn.layout import make_channels_last
@@ -71,7 +72,7 @@ def _augmentation_fault(device: torch.device) -> str | None:
     try:
         is_sound = all(map(agrees, cut_on(device)[1:], expected[1:]))
     except RuntimeError as error:
-        return f"Augmentation fails ({str(error).strip().splitlines()[0]})"
+        return f"Augmentation fails ({first_line(error)})"
     return None if is_sound else "Augmentation gives another patch than on the CPU"
 
 
@@ -94,7 +95,7 @@ def _update_fault(component: Component, device: torch.device) -> str | None:
     try:
         is_sound = all(map(partial(agrees, tolerance=_UPDATE_TOLERANCE), movement(component, device), expected))
     except RuntimeError as error:
-        return f"The optimiser fails ({str(error).strip().splitlines()[0]})"
+        return f"The optimiser fails ({first_line(error)})"
     return None if is_sound else "The optimiser takes or skips a step otherwise than its plain form does"
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from medtrain import console, heartbeat
+from medtrain.errors import first_line
 from medtrain.findings import Code, warn
 from medtrain.handlers.progress import Stopwatch
 from medtrain.nn.footprint import release_gpu_memory
@@ -131,7 +132,7 @@ class Replay:
             try:
                 return check.passed_by(partial(Graph, tensors, batch) if self._has_room else lambda: tensors)
             except Exception as error:  # A compiler can fail in any way, and the eager step has just worked.
-                self._tell(f"The step is not {way}, and may be slower: {_first_line(error)}")
+                self._tell(f"The step is not {way}, and may be slower: {first_line(error)}")
                 return None
 
         self._fast = checked(self.tensors, "replayed as a CUDA graph")
@@ -159,7 +160,7 @@ class Replay:
             if cut and graph and not all(map(torch.equal, graph(_rolled(batch, 1)), cut(_rolled(batch, 1)))):
                 fault = "A replay gives other patches"
         except RuntimeError as error:
-            fault = f"The capture fails ({_first_line(error)})"
+            fault = f"The capture fails ({first_line(error)})"
         if faults := [f"{each} on rank {rank}" for rank, each in enumerate(self.tensors.world.gather(fault)) if each]:
             self._tell(f"{faults[0]}, so all ranks augment eagerly, which may be slower.")
         elif graph:
@@ -224,7 +225,3 @@ class _Check:
 def _rolled(batch: Any, shift: int) -> Any:
     """The same patches in another order, which shows whether a replay takes its new input."""
     return type(batch)(*(tensor.roll(shift, 0) for tensor in batch))
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -118,11 +118,8 @@ class TensorStep:
         kept = [*state.optimizer.state.values(), vars(state.scaler)]
         return found + [value for values in kept for value in values.values() if torch.is_tensor(value)]
 
-    def compiled(self, backend: str = "inductor") -> "TensorStep":
+    def compiled(self) -> "TensorStep":
         """The same step on the same state, for one rank. The optimiser's few large kernels would gain nothing."""
-
-        def compile_(function: Callable) -> Callable:
-            return torch.compile(function, backend=backend, dynamic=False)
-
-        gradients = replace(self.gradients, learner=compile_(self.state.learner))  # type: ignore[arg-type]
-        return replace(self, cut=self.cut and compile_(self.cut), gradients=gradients)
+        learner = torch.compile(self.state.learner, dynamic=False)
+        gradients = replace(self.gradients, learner=learner)  # type: ignore[arg-type]
+        return replace(self, cut=self.cut and torch.compile(self.cut, dynamic=False), gradients=gradients)
