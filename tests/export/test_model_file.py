@@ -214,7 +214,7 @@ def test_the_card_tells_of_the_run_and_keeps_text_as_text(finished_run, tmp_path
     assert json.loads(bundle["configs/metadata.json"])["authors"] == "\N{FULLWIDTH DOLLAR SIGN}A. <script>"
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
 def test_a_card_has_the_intervals_and_chooses_no_licence(tmp_path, stored):
     run = shutil.copytree(STORED / stored / "run", tmp_path / "run")
     summary = json.loads((run / "summary.json").read_text())

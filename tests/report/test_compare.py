@@ -173,12 +173,12 @@ def test_scores_on_training_cases_are_not_compared(tmp_path):
     assert compare(*settings_of(make_run(tmp_path / "honest", 0), seen)) is None
 
 
-@pytest.mark.parametrize("release", ["format-1", "format-2"])
-def test_a_stored_run_gets_its_methods(release):
+@pytest.mark.parametrize(("release", "tolerance"), [("format-1", 1), ("format-2", 1), ("format-3", 6)])
+def test_a_stored_run_gets_its_methods(release, tolerance):
     run = RunDir(STORED / release / "run")
     methods, summary = methods_of(run), run.read_summary()
     assert f"the Dice coefficient was {summary['dice']['mean']:.3f}" in methods.text
-    assert f"for {summary['step']} steps" in methods.text and "tolerance of 1 mm" in methods.text
+    assert f"for {summary['step']} steps" in methods.text and f"tolerance of {tolerance} mm" in methods.text
     cited = list(dict.fromkeys(map(int, re.findall(r"\[(\d+)]", methods.text))))
     assert cited == list(range(1, len(methods.references) + 1)) and "/" not in methods.text
 

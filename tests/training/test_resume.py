@@ -13,7 +13,9 @@ from jobs import LIGHT, assert_same_bits, component, history, summary, train_her
 import medtrain
 from medtrain.config.schema import SyntheticConfig
 from medtrain.datasets.synthetic import write_dataset
+from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import read_checkpoint, write_checkpoint
+from medtrain.serving.rounds import learning_curve, train_next_round
 
 
 def stopped_at(step, run, *overrides):
@@ -254,7 +256,10 @@ def test_init_from_reports_what_it_did_not_load(train, smoke_run, tmp_path, caps
         train(f"trainer.init_from={smoke_run}", "model=segresnet", name="other")
 
 
-@pytest.mark.parametrize(("name", "logged"), [("format-1", range(1, 31)), ("format-2", range(25, 151, 25))])
+@pytest.mark.parametrize(
+    ("name", "logged"),
+    [("format-1", range(1, 31)), ("format-2", range(25, 151, 25)), ("format-3", range(25, 151, 25))],
+)
 def test_a_stored_run_folder_resumes_and_predicts(tmp_path, name, logged):
     """`tests/stored` is what each format looks like. A released one must never be made again."""
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / name, tmp_path / "stored")
@@ -292,6 +297,19 @@ def test_a_stored_run_folder_resumes_and_predicts(tmp_path, name, logged):
     # The patches decide much of the direction, so it is judged against the same patches with no stored momentum.
     control, _ = last_steps_again(keeps_momentum=False)
     assert torch.cosine_similarity(ours, theirs, dim=0) > torch.cosine_similarity(control, theirs, dim=0) + 0.1
+
+
+def test_a_stored_run_keeps_its_pseudo_labels_and_its_submitted_mask(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-3", tmp_path / "stored")
+    run, data = stored / "run", f"data.root={stored / 'data'}"
+    for path in (newest(run), run / "model.pt", run / "summary.json"):
+        path.unlink()
+    with medtrain.build_engines(medtrain.load_config(run / "config.yaml", [f"run.dir={run}", data])) as engines:
+        engines.run()
+        sampler = engines.trainer.data_loader.sampler
+        assert {sampler.names[index] for index in sampler.pseudo_labelled} == {f"organs_00{n}" for n in (5, 6, 8, 9)}
+    train_next_round(run, [data, "trainer.max_steps=2"])
+    assert [each["training_cases"] for each in learning_curve(RunDir(run))] == [4, 5]
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
