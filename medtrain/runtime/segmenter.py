@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, combinations
 from typing import Any
@@ -109,7 +110,10 @@ class Segmenter:
 
     def _forward(self, batch: torch.Tensor) -> torch.Tensor:
         expected = (len(batch), self.spec.out_channels, *batch.shape[2:])
-        with torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
+        with (
+            torch.autocast(self.device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None),
+            _untuned() if self.spec.windows.most_voxels else nullcontext(),
+        ):
             output = self._network(batch)
         heartbeat.beat()
         logits = main_head(output, self._network)
@@ -129,6 +133,16 @@ def strips_for(segmenters: Sequence[Segmenter], mappings: Sequence[GridMapping])
         for each, grid in zip(segmenters, (mapping.shape for mapping in mappings), strict=True)
     )
     return math.ceil(slab_values * FLOAT_BYTES / segmenters[0].slab_bytes)
+
+
+@contextmanager
+def _untuned() -> Iterator[None]:
+    """cuDNN would time its kernels anew for each shape, and a window that is fitted to its scan seldom repeats one."""
+    was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_tuning
 
 
 def _beating(batch: torch.Tensor) -> torch.Tensor:

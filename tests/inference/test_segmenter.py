@@ -210,6 +210,17 @@ def test_large_windows_suit_the_network_and_stay_within_their_limit(shape, limit
     assert window.prod() <= max(limit, np.prod(plan.spec.patch_size))
 
 
+@pytest.mark.parametrize(("limit", "is_tuned"), [(10**6, False), (None, True)])
+def test_cudnn_tunes_only_for_windows_of_one_shape(monkeypatch, limit, is_tuned):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    spec, seen = small_plan(window_voxels=limit).spec, set()
+    network = torch.nn.Conv3d(1, spec.out_channels, 1)
+    network.register_forward_pre_hook(lambda *_: seen.add(torch.backends.cudnn.benchmark))
+    image = np.zeros((1, 9, 9, 9), np.float32)
+    Segmenter(network, spec, "cpu").segment(image, GridMapping((Frame(image.shape[1:], spec.spacing),)))
+    assert seen == {is_tuned} and torch.backends.cudnn.benchmark
+
+
 @pytest.mark.parametrize(("limit", "calls"), [(10**6, [1]), (3000, range(2, 20)), (None, [144])])
 def test_position_channels_do_not_depend_on_the_windows(limit, calls):
     plan = small_plan(position_axes=("left-right", "inferior-superior"), window_voxels=limit)
