@@ -79,8 +79,6 @@ class CaseCache:
         """Build every entry that is missing or damaged."""
         self.list_entries()
         one_name_per_entry = {self._entries[name]: name for name in names}
-        for folder in {entry.parent for entry in one_name_per_entry}:
-            clear_abandoned(folder)
         pool = ThreadPoolExecutor(min(threads, MOST_THREADS))
         try:
             jobs = [pool.submit(self.ensure, name) for name in in_own_order(one_name_per_entry.values())]
@@ -101,6 +99,7 @@ class CaseCache:
 
     def ensure(self, name: str) -> None:
         entry = self._entries[name]
+        clear_abandoned(entry.parent)
         # In this order, an entry that another job adds meanwhile is never taken for a damaged one.
         was_there = entry.exists()
         if is_intact(entry):

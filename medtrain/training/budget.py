@@ -6,8 +6,6 @@ from copy import deepcopy
 from dataclasses import replace
 from operator import attrgetter
 
-import torch
-
 from medtrain import console
 from medtrain.config.compose import plan_references
 from medtrain.config.schema import Config
@@ -21,6 +19,7 @@ from medtrain.planning.planner import Hardware, hardware_of, uses_planned_unet
 from medtrain.planning.recipes import NARROW, Recipe, ladder
 from medtrain.planning.screening.limits import network_shape
 from medtrain.runtime.steps.orient import AlignSlices
+from medtrain.training.costs import host_seconds, inference_cost
 from medtrain.training.sizing import fitted_plan, require_room_for_batch
 from medtrain.training.timing import seconds_per_step
 
@@ -29,12 +28,8 @@ _LEAST_SLOWDOWN = 1.3
 _FEWEST_STEPS = 4
 """The clock needs a few steps to tell the speed."""
 _VALIDATION_SHARE = 0.03
-_INFERENCE_OVER_TRAINING = 0.4
-"""The network's time per voxel of a window, against a step's time per voxel."""
 _DECODING_OVER_TRAINING = 0.005
-"""The same for resizing, per output and voxel of the scan. With many labels this is most of a CPU's time."""
-_HOST_SECONDS_PER_CASE, _HOST_SECONDS_PER_VOXEL = 0.02, 3e-8
-"""For reading a label, post-processing and scoring. Beside a GPU this is most of the time."""
+"""Resizing one output of one voxel, against a step's time per voxel. With many labels this is most of a CPU's time."""
 
 
 def plan_together(config: Config, dataset: Dataset, world: World) -> TrainPlan:
@@ -96,18 +91,14 @@ def _climb(recipes: Sequence[Recipe], steps_within_budget: Callable[[Recipe], in
 
 def _with_affordable_validation(plan: TrainPlan, config: Config, dataset: Dataset, step_seconds: float) -> TrainPlan:
     """Validate no more often than a few percent of the training time pays for."""
-    spec, overlap, cost_in_voxels, host_seconds = plan.spec, config.validation.overlap, 0.0, 0.0
+    spec, overlap, cost_in_voxels, on_host = plan.spec, config.validation.overlap, 0.0, 0.0
     for name in dataset.splits[config.data.split_index].val:
         stats = dataset.stats[name]
-        shape = network_shape(stats, spec)
-        windows = math.prod(map(len, spec.windows.spans(shape, spec, overlap, torch.device("cpu"))))
         views = 9 if leaves_choice(stats, spec.step(AlignSlices)) else 1
-        cost_in_voxels += (
-            views * windows * math.prod(spec.windows.size(shape, spec, overlap)) * _INFERENCE_OVER_TRAINING
-        )
+        cost_in_voxels += views * inference_cost(network_shape(stats, spec), spec, overlap)
         decoded = math.prod(stats.content_shape if spec.crop else stats.shape)
         cost_in_voxels += views * decoded * spec.out_channels * _DECODING_OVER_TRAINING
-        host_seconds += _HOST_SECONDS_PER_CASE + math.prod(stats.shape) * _HOST_SECONDS_PER_VOXEL
-    cost_in_steps = cost_in_voxels / (plan.batch_size * math.prod(plan.spec.patch_size)) + host_seconds / step_seconds
+        on_host += host_seconds(stats.shape)
+    cost_in_steps = cost_in_voxels / (plan.batch_size * math.prod(plan.spec.patch_size)) + on_host / step_seconds
     every = max(plan.validate_every, math.ceil(cost_in_steps / _VALIDATION_SHARE))
     return replace(plan, validate_every=every if 2 * every <= plan.max_steps else 0)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from jobs import component, history, summary
+from labelling import rows_of, write_project
 from plans import GPU, case_stats, dataset_of, grid_of, label_set, plan_for, small_plan
 
 import medtrain
@@ -178,6 +179,17 @@ def test_a_budget_is_timed_and_then_fed_by_forked_workers(jobs):
     assert "Warning" not in job.output
     assert summary(jobs.folder / "run")["dice"]["mean"] > 0.8
     assert json.loads((jobs.folder / "run" / "plan.json").read_text())["training"]["budget"] == "20s"
+
+
+def test_a_replayed_run_learns_from_unlabelled_scans_within_its_budget(tmp_path):
+    root = write_project(tmp_path, cases=24, labelled=6)
+    settings = [*ONE_GPU, f"data.root={root}", f"run.dir={tmp_path / 'run'}", "trainer.budget=20s"]
+    with medtrain.build_engines(medtrain.load_config(overrides=settings)) as engines:
+        result = engines.run()
+        assert engines.trainer.training_step.replay.is_replaying
+    assert result["unlabelled_scans"] > 0
+    assert result["seconds"]["pseudo-labels"] < result["train_seconds"] / 2
+    assert len(rows_of(tmp_path / "run" / "label_next.csv")) == 18
 
 
 def test_exact_mode_names_the_operation_that_a_gpu_cannot_repeat(jobs):

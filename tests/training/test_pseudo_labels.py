@@ -9,10 +9,13 @@ from plans import case_stats, label_set, small_plan
 from medtrain.imaging.labels import LabelSet
 from medtrain.patches.cache_entry import CachedCase
 from medtrain.patches.placement import NUMBERS_OF_A_PLACE, Placement
+from medtrain.runtime.ensemble import mask_of
 from medtrain.runtime.segmenter import Segmenter
 from medtrain.runtime.streams import Stream
+from medtrain.runtime.windows import EvenWindows
+from medtrain.training.costs import inference_cost, mean_cost
 from medtrain.training.unlabelled.offsets import offsets_from, surplus_voxels
-from medtrain.training.unlabelled.pseudo_labels import PackedMask, PseudoLabeller
+from medtrain.training.unlabelled.pseudo_labels import PackedMask, PseudoLabeller, on_own_grid
 
 SURE = {"label 1": 0.9, "label 2": 0.8}
 
@@ -26,7 +29,7 @@ def two_organs(stray=False):
 
 def rated(mask, labels=None, cases=2, **stats):
     labels = labels or label_set(1, 2)
-    labeller = PseudoLabeller(labels, [case_stats(**stats)] * cases, removes_parts=True)
+    labeller = PseudoLabeller(labels, [case_stats(**stats)] * cases, [()] * cases, removes_parts=True)
     trust, packed = labeller.rated(mask, dict(zip(labels.structures, SURE.values(), strict=True)), (1.0, 1.0, 1.0))
     return trust, PackedMask.restored(packed.stored()).unpacked(labels)
 
@@ -56,6 +59,13 @@ def test_a_mask_is_not_trusted_without_a_structure_that_every_labelled_case_has(
     assert rated(first_only, label_voxels={1: 900}, label_parts={1: (900,)})[0] == 0.9
 
 
+@pytest.mark.parametrize(("undrawn", "trust"), [((), 0.9), (("label 2",), 0)])
+def test_a_case_in_which_a_structure_was_not_drawn_does_not_show_that_it_can_be_absent(undrawn, trust):
+    cases = [case_stats(), case_stats(label_voxels={1: 900}, label_parts={1: (900,)})]
+    labeller = PseudoLabeller(label_set(1, 2), cases, [(), undrawn], removes_parts=False)
+    assert labeller.rated(two_organs() % 2, SURE, (1.0, 1.0, 1.0)).trust == trust
+
+
 @pytest.mark.parametrize("strips", [1, 3])
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 def test_an_output_is_lowered_until_its_structure_has_its_size(activation, strips):
@@ -80,12 +90,31 @@ def test_the_teachers_mask_is_taken_from_the_lowered_outputs():
     )
     image = np.full((1, 8, 8, 8), -9, np.float32)
     image[0, :4], image[0, 4:6] = 6, 1
-    labeller = PseudoLabeller(spec.labels, [case_stats()], removes_parts=False)
+    labeller = PseudoLabeller(spec.labels, [case_stats()], [()], removes_parts=False)
     masks = [
         labeller(Segmenter(network, spec, "cpu"), image, torch.tensor([0.0, offset, 0]).view(3, 1, 1, 1)).mask
         for offset in (0, 2)
     ]
     assert [mask.unpacked(spec.labels).label.sum() for mask in masks] == [6 * 64, 4 * 64]
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+@pytest.mark.parametrize("most_voxels", [None, 10**5])
+def test_the_teachers_cost_follows_the_voxels_that_its_network_sees(most_voxels, mirrors):
+    spec = small_plan(labels=label_set(1, 2)).spec
+    spec = replace(spec, windows=EvenWindows(most_voxels=most_voxels), always_mirrors=mirrors)
+    spec, network, seen = replace(spec, mirror_axes=("left-right",)), torch.nn.Conv3d(1, 3, 1), []
+    network.register_forward_pre_hook(lambda _, given: seen.append(given[0].numel()))
+    shape = tuple(edge + 3 for edge in spec.patch_size)
+    member, strips = on_own_grid(Segmenter(network, spec, "cpu", 0.25), np.zeros((1, *shape), np.float32))
+    mask_of([member], strips)
+    assert inference_cost(shape, spec, 0.25) == pytest.approx(0.4 * sum(seen))
+
+
+def test_beside_a_gpu_the_hosts_work_is_most_of_a_scans_cost():
+    spec, shapes = small_plan(window_voxels=10**7).spec, [(216, 256, 16)]
+    on_cpu, on_gpu = (mean_cost(shapes, spec, 0.25, gpu_waits) for gpu_waits in (False, True))
+    assert on_cpu == inference_cost(shapes[0], spec, 0.25) < on_gpu / 2
 
 
 @pytest.mark.parametrize(("pseudo_labelled", "patches"), [([2, 4, 5], 60), ([4], 40), ([], 0)])

@@ -22,6 +22,8 @@ from medtrain.methods.paragraph import methods_of
 from medtrain.runs.folder import RunDir
 from medtrain.runs.weights import read_checkpoint
 from medtrain.training.step.replay import Replay
+from medtrain.training.unlabelled.pseudo_labels import PseudoLabeller
+from medtrain.training.unlabelled.self_training import SelfTraining
 
 STEPS, FIRST_RENEWAL = 40, 16
 POOL = {f"organs_00{number}" for number in range(4, 10)}
@@ -151,6 +153,31 @@ def test_scans_may_go_and_change_before_a_resume(project, train, tmp_path):
     for name in POOL - {gone}:
         (root / f"imagesTr/{name}.nii.gz").unlink()
     assert summary(train(*settings(project, root)))["step"] == STEPS
+
+
+def test_a_scan_that_the_teacher_has_no_memory_for_is_passed_over(project, tmp_path, monkeypatch, capsys):
+    config = medtrain.load_config("smoke", [f"run.dir={tmp_path / 'run'}", *ON_ONE_THREAD, *settings(project)])
+    with medtrain.build_engines(config) as engines:
+        sampler, label = engines.trainer.data_loader.sampler, PseudoLabeller.__call__
+        large = sampler.cases[-sampler.unlabelled].image
+
+        def short_of_memory(self, segmenter, image, offsets):
+            if np.array_equal(image, large):
+                torch.empty(2**50)
+            return label(self, segmenter, image, offsets)
+
+        monkeypatch.setattr(PseudoLabeller, "__call__", short_of_memory)
+        assert engines.run()["unlabelled_scans"] >= 3
+        name = sampler.names[-sampler.unlabelled]
+        assert name not in engines.trainer.train_state.progress.unlabelled_scans
+    assert re.search(rf"{name}.*passed over.*allocate memory", " ".join(capsys.readouterr().out.split()))
+
+
+def test_a_budget_keeps_time_for_the_teacher(project, train, monkeypatch):
+    asked, seconds_ahead = [], SelfTraining.seconds_ahead
+    monkeypatch.setattr(SelfTraining, "seconds_ahead", lambda *given: asked.append(seconds_ahead(*given)) or asked[-1])
+    run = train(*(each for each in settings(project) if "max_steps" not in each), "trainer.budget=3s")
+    assert asked[0] > 0 and summary(run)["seconds"]["pseudo-labels"] > 0
 
 
 def test_scans_far_larger_than_the_labelled_ones_are_left_to_a_run_that_has_the_time(project, tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from medtrain.runs.folder import RunDir, writing
 from medtrain.runtime.scan_prediction import ScanPredictor
 from medtrain.tables import CaseTable, case_key
 from medtrain.text import as_cell, counted, some
+from medtrain.training.costs import mean_cost
 from medtrain.training.experiment import Experiment
 from medtrain.training.unlabelled.scans import UnlabelledScans
 
@@ -26,8 +28,8 @@ COLUMNS = ("case", "doubt", "note", "source")
 SHARE_OF_TRAINING = 0.05
 """What rating may cost."""
 _FEWEST_VOXELS, _FEWEST_SCANS, _MOST_SCANS = 3e6, 8, 1000
-_COST_OF_A_VOXEL = 0.8
-"""Against a voxel of a training step: no gradient is taken, and the windows overlap."""
+_READING_COST = 0.35
+"""Of a voxel, with its preprocessing and review, against a voxel of a training step."""
 _MOST_LABELLED = 200
 _THUMBNAIL = 6
 _ODD = (Code.ODD_SPACING, Code.ODD_FIELD_OF_VIEW, Code.COARSE_SCAN, Code.ODD_INTENSITIES)
@@ -58,7 +60,9 @@ class LabelNext:
         self._experiment, self._network, self._run = experiment, network, run
         self._progress, self._world = progress, world
         self._scans, self._pool = scans, scans.cases
-        per_scan, training = _COST_OF_A_VOXEL * scans.voxels_of_one, scans.voxels_of_training
+        spec, overlap, training = experiment.plan.spec, experiment.config.validation.overlap, scans.voxels_of_training
+        shapes = scans.labelled_shapes
+        per_scan = mean_cost(shapes, spec, overlap, scans.gpu_waits) + _READING_COST * fmean(map(math.prod, shapes))
         affordable = int(max(SHARE_OF_TRAINING * training, _FEWEST_VOXELS) / per_scan)
         self._count = min(max(affordable, _FEWEST_SCANS), _MOST_SCANS, len(self._pool))
         self.share_of_budget = min(self._count * per_scan / training, 2 * SHARE_OF_TRAINING)

@@ -1,7 +1,7 @@
 """One scan's pseudo-label: the teacher's mask, cleaned by what the labelled cases show, and how far it is trusted."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -63,13 +63,20 @@ def on_own_grid(segmenter: Segmenter, image: np.ndarray) -> tuple[Member, int]:
 
 
 class PseudoLabeller:
-    def __init__(self, labels: LabelSet, labelled: Sequence[CaseStats], removes_parts: bool) -> None:
+    def __init__(
+        self, labels: LabelSet, labelled: Sequence[CaseStats], undrawn: Sequence[Collection[str]], removes_parts: bool
+    ) -> None:
+        """`undrawn` has, for each labelled case, the structures that it says nothing about."""
         self._labels = labels
         self._rules = part_rules(labels, labelled, HINT) if removes_parts else ()
         self._usual = {
             name
             for name, values in labels.structures.items()
-            if all(any(value in case.label_voxels for value in values) for case in labelled)
+            if all(
+                name in unknown or any(value in case.label_voxels for value in values)
+                for case, unknown in zip(labelled, undrawn, strict=True)
+            )
+            and any(name not in unknown for unknown in undrawn)
         }
 
     def __call__(self, segmenter: Segmenter, image: np.ndarray, offsets: torch.Tensor) -> Rated:

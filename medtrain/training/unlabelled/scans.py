@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from medtrain import console
@@ -25,6 +23,7 @@ from medtrain.imaging.volumes import Volume, read_image
 from medtrain.memory import is_out_of_memory, usable_bytes
 from medtrain.nn.precision import inference_dtype
 from medtrain.patches.cache import MOST_THREADS
+from medtrain.planning.screening.limits import network_shape
 from medtrain.runtime.review.screening import oversize
 from medtrain.runtime.scan_prediction import Choices, ScanPredictor
 from medtrain.runtime.segmenter import Segmenter
@@ -33,6 +32,8 @@ from medtrain.runtime.views import turns_for
 from medtrain.training.experiment import Experiment
 
 T = TypeVar("T")
+
+_MOST_SHAPES = 100
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,16 @@ class Admitted:
 
 class _Signalled(Exception):
     """A stop signal should not have to wait for the last scan."""
+
+
+def result_or_cause(work: Callable[[], T]) -> T | str:
+    """Of the work on one unlabelled scan, which is not worth the run if it is damaged or too large."""
+    try:
+        return work()
+    except (MedtrainError, OSError, MemoryError, RuntimeError) as error:
+        if not isinstance(error, MedtrainError | OSError) and not is_out_of_memory(error):
+            raise
+        return first_line(error)
 
 
 class UnlabelledScans:
@@ -60,11 +71,13 @@ class UnlabelledScans:
         """In a random order, so that the first few are a fair sample."""
         self._shown: set[str] = set()
 
-        stats = [dataset.stats[name] for name in experiment.split.train]
-        shapes = (np.multiply(each.content_shape, each.spacing) / plan.spec.spacing for each in stats)
-        self.voxels_of_one: float = median(np.maximum(shape, plan.spec.patch_size).prod() for shape in shapes)
+        sample = sorted(experiment.split.train)[:_MOST_SHAPES]
+        self.labelled_shapes = [network_shape(dataset.stats[name], plan.spec) for name in sample]
+        """What an unlabelled scan is expected to be like before it has been read."""
         self.voxels_of_training = plan.schedule_steps * plan.batch_size * math.prod(plan.spec.patch_size)
         """Costs are counted in voxels and not by the clock, so that any number of ranks takes the same scans."""
+        self.gpu_waits = world.device.type == "cuda" and bool(plan.pace)
+        """Whether the host's work on a scan costs many steps, as it does under a time budget."""
 
     def segmenter(self, network: torch.nn.Module, spec: ModelSpec, overlap: float) -> Segmenter:
         """For use in `divided`."""
@@ -105,15 +118,14 @@ class UnlabelledScans:
 
     def use_if_fit(self, name: str, predictor: ScanPredictor, use: Callable[[Volume, str], T]) -> T | str:
         """What `use` makes of the scan and its digest, or why it is junk. One rank may call this alone."""
-        try:
+
+        def used() -> T:
             scan = read_image(self.cases[name].images, self._experiment.read_options)
             digest = scan_digest(scan.voxels)
             self._require_fit(scan, digest, predictor)
             return use(scan, digest)
-        except (MedtrainError, OSError, MemoryError, RuntimeError) as error:
-            if not isinstance(error, MedtrainError | OSError) and not is_out_of_memory(error):
-                raise
-            return first_line(error)
+
+        return result_or_cause(used)
 
     def _require_fit(self, scan: Volume, digest: str, predictor: ScanPredictor) -> None:
         # Under another name, a validation scan would otherwise be learned from.
@@ -169,6 +181,6 @@ class UnlabelledScans:
         unfit = {name: cause for name, cause in outcomes.items() if isinstance(cause, str) and name not in self._shown}
         self._shown |= unfit.keys()
         show(
-            Finding(Code.FILES_LEFT_OUT, f"It is neither learned from nor offered for labelling. {cause}", case=name)
+            Finding(Code.FILES_LEFT_OUT, f"This unlabelled scan is passed over. {cause}", case=name)
             for name, cause in sorted(unfit.items())
         )

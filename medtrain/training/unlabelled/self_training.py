@@ -6,7 +6,7 @@ augmented patches of them. The step does not change, so any network, loss and ob
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,6 @@ import numpy as np
 from ignite.engine import Engine
 
 from medtrain import console
-from medtrain.config.schema import ANATOMICAL_AXES
 from medtrain.datasets.splits.trained_on import add_unlabelled_set, fingerprint
 from medtrain.distributed.world import World
 from medtrain.handlers.events import RunEvents
@@ -29,13 +28,14 @@ from medtrain.runs.weights import snapshot
 from medtrain.runtime.spec import ModelSpec
 from medtrain.text import counted
 from medtrain.training.components.learner import fresh_network
+from medtrain.training.costs import mean_cost
 from medtrain.training.experiment import Experiment
 from medtrain.training.loader import StepLoader
 from medtrain.training.state import TrainState
 from medtrain.training.step.update import WeightAverage
 from medtrain.training.unlabelled.offsets import offsets_from, surplus_voxels
 from medtrain.training.unlabelled.pseudo_labels import PackedMask, PseudoLabeller, Rated, on_own_grid
-from medtrain.training.unlabelled.scans import UnlabelledScans
+from medtrain.training.unlabelled.scans import UnlabelledScans, result_or_cause
 
 RENEWALS = (0.4, 0.5, 0.6, 0.7, 0.8)
 """The points of the schedule at which the pseudo-labels are made anew. The network would never outgrow the
@@ -46,8 +46,6 @@ LEAST_TRUST = 0.5
 _COST_OVER_SHARE = 0.3
 """What the teacher may add to the cost of training, for each share of the patches that its masks get."""
 _LEAST_COST = 2e5
-_COST_OF_A_VOXEL = 0.45
-"""Against a voxel of a training step. It is twice as much where the windows are as small as patches."""
 _OVERLAP = 0.25
 _FEWEST_TO_MIRROR = 16
 _MOST_FOR_OFFSETS = 8
@@ -66,16 +64,15 @@ class SelfTraining:
         config, plan = experiment.config, experiment.plan
         self._teacher = fresh_network(config, plan, world)[0].requires_grad_(False)
         self._average = WeightAverage(state.network, self._teacher, _DECAY, world.device)
-        labelled = [experiment.dataset.stats[name] for name in sorted(experiment.split.train)]
-        self._labeller = PseudoLabeller(plan.spec.labels, labelled, config.data.postprocess)
+        dataset, names = experiment.dataset, sorted(experiment.split.train)
+        labelled, undrawn = [dataset.stats[name] for name in names], [dataset.cases[name].unknown for name in names]
+        self._labeller = PseudoLabeller(plan.spec.labels, labelled, undrawn, config.data.postprocess)
 
-        expected, _ = _affordable(plan, scans.voxels_of_one, scans.voxels_of_training)
+        expected, _ = _affordable(plan, scans, scans.labelled_shapes)
         pool = scans.cached(_TURNS * expected, scans.predictor(self._teacher))
         # The labelled cases may have been cropped, and the others not.
-        voxels = fmean([experiment.cache.open(name).label.size for name in pool] or [0])
-        self._at_once, self._teacher_spec = _affordable(
-            plan, max(voxels, scans.voxels_of_one), scans.voxels_of_training
-        )
+        shapes = [experiment.cache.open(name).label.shape for name in pool] or scans.labelled_shapes
+        self._at_once, self._teacher_spec = _affordable(plan, scans, shapes)
         self._pool = dict(list(pool.items())[: _TURNS * self._at_once])
 
         self._averaged = self._renewed_at = 0
@@ -167,14 +164,19 @@ class SelfTraining:
             return None
         offsets = offsets_from(surpluses.values())
 
+        def rated(name: str) -> Rated | str:
+            return result_or_cause(lambda: self._labeller(segmenter, opened(name).image, offsets))
+
         def rate(some: list[str]) -> dict[str, Rated] | None:
-            mine = some[world.rank :: world.size]
-            return self._scans.divided(lambda name: self._labeller(segmenter, opened(name).image, offsets), mine)
+            if (outcomes := self._scans.divided(rated, some[world.rank :: world.size])) is None:
+                return None
+            self._scans.show_unfit(outcomes)
+            return {name: each for name, each in outcomes.items() if isinstance(each, Rated)}
 
         if (first := rate(names[:few])) is None:
             return None
         # A teacher that is still learning would hold the network back.
-        if max(each.trust for each in first.values()) < experiment.config.data.teacher_dice:
+        if max((each.trust for each in first.values()), default=0) < experiment.config.data.teacher_dice:
             return {}
         return None if (others := rate(names[few:])) is None else dict(sorted((first | others).items()))
 
@@ -220,12 +222,12 @@ def _in_turn(names: list[str], turn: int, count: int) -> list[str]:
     return (names[first:] + names[:first])[:count]
 
 
-def _affordable(plan: TrainPlan, voxels_of_one: float, voxels_of_training: int) -> tuple[int, ModelSpec]:
-    """How many scans a renewal has the time for, and the teacher's spec. It averages over mirror images if it can."""
-    spec = plan.spec
-    allowed = max(_COST_OVER_SHARE * plan.unlabelled_share * voxels_of_training / len(RENEWALS), _LEAST_COST)
-    count = allowed / (voxels_of_one * _COST_OF_A_VOXEL * (1 if spec.windows.most_voxels else 2))
-    views = 2 ** sum(ANATOMICAL_AXES.index(axis) != spec.slice_axis for axis in spec.mirror_axes)
-    mirrors = count / views >= _FEWEST_TO_MIRROR
-    count = min(count / views if mirrors else count, _MOST_VOXELS / voxels_of_one)
-    return int(count), replace(spec, always_mirrors=mirrors)
+def _affordable(plan: TrainPlan, scans: UnlabelledScans, shapes: Sequence[Sequence[int]]) -> tuple[int, ModelSpec]:
+    """How many such scans a renewal has the time for, and the teacher's spec. It mirrors them if it can."""
+    allowed = max(_COST_OVER_SHARE * plan.unlabelled_share * scans.voxels_of_training / len(RENEWALS), _LEAST_COST)
+
+    def count(spec: ModelSpec) -> float:
+        return allowed / mean_cost(shapes, spec, _OVERLAP, scans.gpu_waits)
+
+    spec = replace(plan.spec, always_mirrors=count(replace(plan.spec, always_mirrors=True)) >= _FEWEST_TO_MIRROR)
+    return int(min(count(spec), _MOST_VOXELS / fmean(map(math.prod, shapes)))), spec
