@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medtrain.datasets.dataset import Case
+from medtrain.datasets.statistics import scan_digest
 from medtrain.errors import RunFailed
 from medtrain.files import atomic_write, clear_abandoned, read_json, write_json
 from medtrain.imaging.formats.base import Result
@@ -61,7 +62,7 @@ class Submissions:
             file = path.with_name(f"{path.stem}-mask-{len(record.masks) + 1:03d}.nii.gz")
             with atomic_write(file) as stream:
                 write_nifti(stream, mask)
-            digest = hashlib.sha256(scan.voxels.data).hexdigest()
+            digest = scan_digest(scan.voxels)
             write_json(path, as_json(replace(record, scan_digest=digest, masks=(*record.masks, file.name))))
         return file
 
