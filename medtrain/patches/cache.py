@@ -71,13 +71,15 @@ class CaseCache:
         self._cases[name], self._digests[name] = case, digest
         self._entries[name] = self._root / "cases" / key[:2] / f"{key}.case"
 
-    def list_entries(self) -> None:
-        """For `medtrain cache`, which shows and clears them by dataset."""
+    def tidy(self) -> None:
+        """Clear what killed jobs have left, and list the entries by dataset for `medtrain cache`."""
+        for folder in {entry.parent for entry in self._entries.values()}:
+            clear_abandoned(folder)
         list_entries(self._root, self._source, self._entries.values())
 
     def fill(self, names: Iterable[str], threads: int) -> None:
         """Build every entry that is missing or damaged."""
-        self.list_entries()
+        self.tidy()
         one_name_per_entry = {self._entries[name]: name for name in names}
         pool = ThreadPoolExecutor(min(threads, MOST_THREADS))
         try:
@@ -99,7 +101,6 @@ class CaseCache:
 
     def ensure(self, name: str) -> None:
         entry = self._entries[name]
-        clear_abandoned(entry.parent)
         # In this order, an entry that another job adds meanwhile is never taken for a damaged one.
         was_there = entry.exists()
         if is_intact(entry):

@@ -173,7 +173,7 @@ class UnlabelledScans:
         for name, outcome in admitted.items():
             cache.add(name, self.cases[name], outcome.file_digest)
         if world.leads_host:
-            cache.list_entries()
+            cache.tidy()
         return admitted
 
     def show_unfit(self, outcomes: Mapping[str, object]) -> None:
